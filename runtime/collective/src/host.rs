@@ -79,9 +79,9 @@ impl HostCollective {
 
     fn read(&self, from: Rank, mut stream: &TcpStream, receives: Receives<'_>) -> Result<(), Error> {
         let mut read = |bytes: &mut [u8]| stream.read_exact(bytes).map_err(|error| Error::Lost(from, error));
-        let mut length = [0; 8];
-        read(&mut length)?;
-        if u64::from_le_bytes(length) != wire_bytes(receives) as u64 {
+        let mut announced = header(0);
+        read(&mut announced)?;
+        if announced != header(wire_bytes(receives)) {
             return Err(Error::Mismatch(from));
         }
         for Incoming { dtype, target, keep, .. } in receives {
@@ -162,11 +162,18 @@ impl Collective<Cpu> for HostCollective {
 
 fn write(to: Rank, mut stream: &TcpStream, sends: Sends<'_>) -> Result<(), Error> {
     let mut write = |bytes: &[u8]| stream.write_all(bytes).map_err(|error| Error::Lost(to, error));
-    let length: usize = sends.iter().map(|send| send.source.bytes().len()).sum();
-    write(&(length as u64).to_le_bytes())?;
+    write(&header(sends.iter().map(|send| send.source.bytes().len()).sum()))?;
     sends.iter().try_for_each(|send| write(&send.source.read()?))
 }
 
 fn wire_bytes(receives: Receives<'_>) -> usize {
     receives.iter().map(|receive| receive.target.range.len() * receive.dtype.bytes()).sum()
+}
+
+/// What precedes the arrays on a stream: their length, padded to a cache line. If the kernel's buffer were out of step
+/// with the arrays by a few bytes, copying into it would take twice as long on some CPUs.
+fn header(bytes: usize) -> [u8; 64] {
+    let mut header = [0; 64];
+    header[..8].copy_from_slice(&(bytes as u64).to_le_bytes());
+    header
 }
