@@ -83,7 +83,10 @@ def measure_through_relay(case, delay_s, args):
 
         def launchers(trainer):
             flags = [[f"--socket={folder}/{pod}.sock", f"--outcome={folder}/{pod}.outcome"] for pod in (0, 1)]
-            return [([BIN / "shardkeep", "launch", *own, "--", *trainer], environment(case)) for own in flags]
+            return [
+                ([BIN / "shardkeep", "launch", *own, "--", *trainer, "--waits"], environment(case))
+                for own in flags
+            ]
 
         return measure(case, args, launchers)
 

@@ -140,26 +140,26 @@ def main():
     parser.add_argument("warmup", type=int)
     parser.add_argument("steps", type=int)
     parser.add_argument("folder", type=Path)
+    parser.add_argument("--waits", action="store_true", help="also ask the sidecar for its waits, each step")
     args = parser.parse_args()
     rank, end = int(os.environ["RANK"]), args.warmup + args.steps
 
     model, batches = load(args.model, end + MEMORY_STEPS, rank, int(os.environ["WORLD_SIZE"]), args.sequences)
     result = {"parameters": model.num_parameters()}
     train = contenders[args.contender](model, dtypes[args.precision])
-    counters = {"seconds": time.perf_counter, "loopback_bytes": loopback_bytes}
     if args.contender == "shardkeep":
         from shardkeep import resumable, stats
 
         batches = resumable(batches)
         result["chunks"] = len(stats()["chunks"])
-        counters |= {kind: lambda kind=kind: stats()["waits"][kind] for kind in stats()["waits"]}
 
     # A step lasts from its start to the start of the next, so work that is put off is still counted.
     starts, losses, timing = [], [], args.folder / f"{rank}.timing"
     for step, batch in enumerate(batches):
         if args.contender == "shardkeep" and step == min(2, args.warmup):
             await_standby()
-        starts.append({name: read() for name, read in counters.items()})
+        counters = {"seconds": time.perf_counter(), "loopback_bytes": loopback_bytes()}
+        starts.append(counters | (stats()["waits"] if args.waits else {}))
         if step == args.warmup:
             timing.touch()
         elif step == end:
@@ -167,7 +167,7 @@ def main():
         losses.append(train(batch).item())
 
     timed = list(itertools.pairwise(starts))[args.warmup : end]
-    result |= {name: [after[name] - before[name] for before, after in timed] for name in counters}
+    result |= {name: [after[name] - before[name] for before, after in timed] for name in starts[0]}
     (args.folder / f"{rank}.json").write_text(json.dumps(result | {"losses": losses}))
     if dist.is_initialized():
         dist.barrier()
