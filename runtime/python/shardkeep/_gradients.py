@@ -33,6 +33,8 @@ class Backwards:
     lock = threading.Lock()
     discards: list[int] = []  # noqa: RUF012
     """The tensors whose gradients have been set to None, until the sidecar next needs to know."""
+    rows: dict[tuple[int, int], list[tuple[torch.Tensor, torch.Tensor]]] = {}  # noqa: RUF012
+    """By autograd's task and tensor: indices and rows, which wait for the rest of that tensor's gradient."""
 
 
 class ShardedParameter(Weight):
@@ -99,6 +101,18 @@ class ShardedParameter(Weight):
     def _clear(self) -> None:
         self._cleared_at = Backwards.occasions
         self._is_held, self._is_zeroed, self._spent_by = False, False, None
+
+    def _add_rows(self, accumulator: Any, indices: torch.Tensor, rows: torch.Tensor) -> None:
+        """Adds to the gradient that its `accumulator` is about to get, if any. The indices must differ."""
+        key = _rows_key(self)
+
+        def send_if_alone(*_: Any) -> None:
+            if key == _rows_key(self) and key in Backwards.rows:
+                _take(self, torch.zeros((), device=device()))
+
+        hook = accumulator.register_hook(send_if_alone)
+        torch.autograd.Variable._execution_engine.queue_callback(hook.remove)
+        Backwards.rows.setdefault(key, []).append((indices, rows))
 
     def _plain(self) -> torch.Tensor:
         """The parameter as it would be without `shard`."""
@@ -176,8 +190,15 @@ def intercept(parameter: ShardedParameter) -> None:
 def _take_gradient(parameter: ShardedParameter) -> None:
     gradient = _REAL_GRAD.__get__(parameter)
     _REAL_GRAD.__set__(parameter, None)
-    if gradient is None:
-        return
+    if gradient is not None:
+        _take(parameter, gradient.detach().to_dense())
+
+
+def _rows_key(parameter: ShardedParameter) -> tuple[int, int]:
+    return torch._C._current_graph_task_id(), parameter._stored.id
+
+
+def _take(parameter: ShardedParameter, gradient: torch.Tensor) -> None:
     if identity().precision == "fp16" and not Backwards.is_scaled:
         raise Error(
             "under fp16 small gradients would round to zero; call shardkeep.backward(loss) instead, with no "
@@ -185,7 +206,7 @@ def _take_gradient(parameter: ShardedParameter) -> None:
         )
     with Backwards.lock:
         _note_pass()
-        _send(parameter, gradient.detach().to_dense())
+        _send(parameter, gradient)
 
 
 def _send(parameter: ShardedParameter, gradient: torch.Tensor) -> None:
@@ -195,6 +216,8 @@ def _send(parameter: ShardedParameter, gradient: torch.Tensor) -> None:
     address, is_occupied = client().gradient_slot(stored.id)
     slot = _memory.place(stored, stored.layout, address)
     slot.add_(gradient) if is_occupied else slot.copy_(gradient)
+    for indices, rows in Backwards.rows.pop(_rows_key(parameter), ()):
+        slot.index_add_(0, indices, rows)
     client().gradient_written(stored.id, stream())
 
 

@@ -12,7 +12,7 @@ from typing import Any, NoReturn, TypeVar, cast
 import torch
 from torch._ops import OpOverload
 
-from . import _lost_writes, _memory
+from . import _lookups, _lost_writes, _memory
 from ._device import device, stream
 from ._job import client, identity
 from ._memory import Stored
@@ -123,6 +123,8 @@ def _handler(op: OpOverload) -> _Handler:
         return _view_of_copy
     if op.overloadpacket in _UNDECLARED_WRITES:
         return _normalize
+    if op is aten.embedding.default:
+        return _look_up
     if op is aten.embedding_renorm_.default:
         return _renormalize
     if op in _UNDECLARED_VIEWS or op.is_view:
@@ -174,6 +176,12 @@ def _normalize(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     return _compute(op, args, kwargs)
 
 
+def _look_up(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    output = _compute(op, args, kwargs)
+    _lookups.note(output, *args)
+    return output
+
+
 def _renormalize(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     refuse_max_norm(next(_weights(args))._stored.name)
 
@@ -186,6 +194,7 @@ def refuse_max_norm(name: str) -> NoReturn:
 
 
 def _compute(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    _lookups.follow()
     chunks = list(dict.fromkeys(weight._stored.chunk for weight in _weights((*args, *kwargs.values()))))
     addresses = dict(zip(chunks, client().borrow(chunks), strict=True))
     if on_use:
