@@ -42,7 +42,32 @@ def checkpointed(model, reentrant):
     return checkpoint(inner, model(indices()), use_reentrant=reentrant).sin().mean()
 
 
+def through_one_buffer(model):
+    buffer = indices()
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
+        return sum(model(buffer.add_(10)).sin().sum() for _ in range(2))
+
+
+def jagged(model):
+    nested = torch.nested.nested_tensor([indices()[0], indices()[0, :2]], layout=torch.jagged)
+    return (embedding(nested, model.weight).values() @ model.scale).sin().sum()
+
+
+def halved_at(node_of):
+    def loss(model):
+        rows = embedding(indices(), model.weight)
+        result = (rows @ model.weight.T).sin().sum()
+        node_of(rows).register_prehook(lambda gradients: (gradients[0] / 2,))
+        return result
+
+    return loss
+
+
 LOSSES = {
+    "one-buffer": through_one_buffer,
+    "jagged": jagged,
+    "hook-on-the-lookup": halved_at(lambda rows: rows.grad_fn),
+    "hook-on-the-accumulator": halved_at(lambda rows: rows.grad_fn.next_functions[0][0]),
     "untied": untied,
     "tied": tied,
     "three-lookups": lambda model: untied(model) + tied(model) + untied(model),
@@ -111,3 +136,9 @@ def test_no_table_of_zeros_is_made(job):
     with torch.profiler.profile(profile_memory=True) as profile:
         loss.backward()
     assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) < ROWS * 8 * 4
+
+
+@on(ALONE)
+def test_a_compiled_function_may_call_backward(job):
+    work = torch.compile(lambda model, ids: model(ids).sin().sum().backward(), backend="eager")
+    Twins(Table).train(lambda model, *_: work(model, indices()))

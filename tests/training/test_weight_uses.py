@@ -3,6 +3,7 @@
 import copy
 import pickle
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -254,6 +255,20 @@ def test_a_module(job, name):
     Twins(build).train(work)
 
 
+@on(ALONE)
+def test_threads_may_take_turns_at_backward_but_not_overlap(job):
+    def in_another_thread(model, *_):
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(torch.enable_grad()(regress), model).result()
+
+    twins = Twins().train(lambda model, *_: [regress(model), in_another_thread(model), regress(model)])
+    hidden = twins.model[:4](batch())
+    hidden.register_hook(lambda _: in_another_thread(twins.model))
+    with pytest.raises(shardkeep.Error, match="two threads run backward"):
+        twins.model[4:](hidden).sum().backward()
+    twins.optimizer.zero_grad()
+
+
 @on(TWO)
 def test_torch_compile_breaks_its_graph_at_weights_and_gives_the_same_result(job):
     def backend(graph, inputs):
@@ -309,7 +324,7 @@ def test_a_write_to_a_state_dict_warns_by_the_next_step(job, write):
 
 
 @on(TWO)
-@pytest.mark.filterwarnings("error:.*changed only a copy")
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_a_state_dict_that_is_edited_and_loaded_does_not_warn_and_is_not_kept(job):
     twins = Twins().train(steps=1)
     for model, optimizer in ((twins.model, twins.optimizer), (twins.plain, twins.plain_optimizer)):

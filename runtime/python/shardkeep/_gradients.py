@@ -12,12 +12,16 @@ from . import _memory
 from ._device import device, stream
 from ._distributed import started
 from ._job import client, identity
+from ._memory import Stored
 from ._native import Error
 from ._weight import Weight, aten
 
 # The C++ tensor's own `grad`, which holds a gradient only between autograd and our hook.
 _REAL_GRAD: Any = torch._C.TensorBase.grad
 _REAL_REQUIRES_GRAD: Any = torch._C.TensorBase.requires_grad
+
+_Rows = list[tuple[torch.Tensor, torch.Tensor]]
+"""Parts of a gradient: indices, and the rows at them."""
 
 
 class Backwards:
@@ -30,11 +34,15 @@ class Backwards:
     """Autograd's number for the latest."""
     is_scaled = False
     """Whether `backward` started the one that is running."""
+    latest: dict[int, tuple[int, int]] = {}  # noqa: RUF012
+    """For each call of `shard`, the thread and the task that last gave its model a gradient."""
+    overtaken: set[int] = set()  # noqa: RUF012
+    """The tasks that another thread has followed, and that must therefore be over."""
     lock = threading.Lock()
     discards: list[int] = []  # noqa: RUF012
     """The tensors whose gradients have been set to None, until the sidecar next needs to know."""
-    rows: dict[tuple[int, int], list[tuple[torch.Tensor, torch.Tensor]]] = {}  # noqa: RUF012
-    """By autograd's task and tensor: indices and rows, which wait for the rest of that tensor's gradient."""
+    rows: dict[tuple[int, int], _Rows] = {}  # noqa: RUF012
+    """By autograd's task and tensor: those that wait for the rest of that tensor's gradient."""
 
 
 class ShardedParameter(Weight):
@@ -187,6 +195,7 @@ def intercept(parameter: ShardedParameter) -> None:
     parameter.register_post_accumulate_grad_hook(_take_gradient)  # type: ignore[no-untyped-call]
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _take_gradient(parameter: ShardedParameter) -> None:
     gradient = _REAL_GRAD.__get__(parameter)
     _REAL_GRAD.__set__(parameter, None)
@@ -198,6 +207,7 @@ def _rows_key(parameter: ShardedParameter) -> tuple[int, int]:
     return torch._C._current_graph_task_id(), parameter._stored.id
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _take(parameter: ShardedParameter, gradient: torch.Tensor) -> None:
     if identity().precision == "fp16" and not Backwards.is_scaled:
         raise Error(
@@ -205,20 +215,35 @@ def _take(parameter: ShardedParameter, gradient: torch.Tensor) -> None:
             "GradScaler"
         )
     with Backwards.lock:
+        _refuse_overlap(parameter._stored)
         _note_pass()
-        _send(parameter, gradient)
+        _send(parameter, gradient, Backwards.rows.pop(_rows_key(parameter), []))
 
 
-def _send(parameter: ShardedParameter, gradient: torch.Tensor) -> None:
+def _send(parameter: ShardedParameter, gradient: torch.Tensor, rows: _Rows) -> None:
     stored = parameter._stored
     stored.is_trained = True
     parameter._is_held, parameter._is_zeroed, parameter._spent_by = True, False, None
     address, is_occupied = client().gradient_slot(stored.id)
     slot = _memory.place(stored, stored.layout, address)
     slot.add_(gradient) if is_occupied else slot.copy_(gradient)
-    for indices, rows in Backwards.rows.pop(_rows_key(parameter), ()):
-        slot.index_add_(0, indices, rows)
+    for indices, values in rows:
+        slot.index_add_(0, indices, values)
     client().gradient_written(stored.id, stream())
+
+
+def _refuse_overlap(stored: Stored) -> None:
+    """Autograd's lock does not cover our hook, so one thread could take a gradient as another adds to it."""
+    thread, task = threading.get_ident(), torch._C._current_graph_task_id()
+    other_thread, other_task = Backwards.latest.get(stored.shard_call, (thread, task))
+    Backwards.latest[stored.shard_call] = thread, task
+    if other_thread != thread and other_task != task:
+        if task in Backwards.overtaken:
+            raise Error(
+                f"two threads run backward through the model of {stored.name} at once, which can lose "
+                "gradients; hold a lock around backward()"
+            )
+        Backwards.overtaken.add(other_task)
 
 
 def _note_pass() -> None:
@@ -228,7 +253,13 @@ def _note_pass() -> None:
         Backwards.task = task
         Backwards.count += 1
         Backwards.occasions += 1
-        torch.autograd.Variable._execution_engine.queue_callback(client().flush)
+        torch.autograd.Variable._execution_engine.queue_callback(_flush)
+
+
+def _flush() -> None:
+    # Another thread's backward may be writing to a buffer.
+    with Backwards.lock:
+        client().flush()
 
 
 def _report_discards() -> None:
@@ -240,9 +271,12 @@ def _report_discards() -> None:
 def settle(parameters: Iterable[ShardedParameter]) -> None:
     """Tells the sidecar all that it needs before a step or a clip of these parameters."""
     _report_discards()
+    if torch._C._current_graph_task_id() == -1:
+        Backwards.rows.clear()  # Only a backward that failed leaves any.
+        Backwards.overtaken.clear()
     for parameter in parameters:
         if parameter._is_zeroed:
-            _send(parameter, torch.zeros((), device=device()))
+            _send(parameter, torch.zeros((), device=device()), [])
     Backwards.occasions += 1
 
 

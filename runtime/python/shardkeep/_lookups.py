@@ -2,12 +2,14 @@
 
 Autograd would fill a whole table with zeros, and for a tied weight add that into a second one. In a language
 model those are the largest tensors of a step. A lookup that is not caught here takes that way, to the same
-result.
+result. So does any on a GPU, where filling is quick and finding the rows would stall the stream.
 """
 
 import collections
 import contextlib
 import functools
+import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -24,8 +26,10 @@ def note(
     _sparse: bool = False,
 ) -> None:
     """Takes the result and the arguments of `aten.embedding`."""
-    if torch.is_grad_enabled() and weight.requires_grad and indices.numel() < len(weight):
-        _latest.append((output, indices, padding, by_frequency))
+    is_plain = type(indices) is torch.Tensor and indices.is_cpu
+    if is_plain and torch.is_grad_enabled() and weight.requires_grad and indices.numel() < len(weight):
+        # A copy, since under hooks on saved tensors the script may reuse its own.
+        _latest.append((weakref.ref(output), indices.clone(), padding, by_frequency))
 
 
 def follow() -> None:
@@ -35,30 +39,46 @@ def follow() -> None:
     # Another thread may have been quicker.
     with contextlib.suppress(IndexError):
         output, *arguments = _latest.pop()
-        if (node := output.grad_fn) and node.name() == "EmbeddingBackward0":
-            node.register_prehook(functools.partial(_divert, node.next_functions[0][0], *arguments))
+        if (node := getattr(output(), "grad_fn", None)) and node.name() == "EmbeddingBackward0":
+            node.register_prehook(functools.partial(_divert, *arguments))
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _divert(
-    accumulator: Any, indices: torch.Tensor, padding: int, by_frequency: bool, gradients: tuple[Any, ...]
+    indices: torch.Tensor, padding: int, by_frequency: bool, gradients: tuple[Any, ...]
 ) -> tuple[None] | None:
     """Takes the rows, and leaves the node nothing to do."""
-    weight: Any = getattr(accumulator, "variable", None)
-    if gradients[0] is None or not _is_only_summed(weight):
+    node: Any = torch._C._current_autograd_node()
+    accumulator = node.next_functions[0][0]
+    if gradients[0] is None or not _is_only_summed(node, accumulator):
         return None
     ids, places = indices.unique(return_inverse=True)
     rows = torch.ops.aten.embedding_dense_backward(gradients[0], places, len(ids), -1, by_frequency)
-    weight._add_rows(accumulator, ids, rows.masked_fill_((ids == padding)[:, None], 0))
+    accumulator.variable._add_rows(accumulator, ids, rows.masked_fill_((ids == padding)[:, None], 0))
     return (None,)
 
 
-def _is_only_summed(weight: Any) -> bool:
-    """False if a hook of the user's, `autograd.grad` or a second derivative may want the whole gradient."""
-    return (
-        hasattr(weight, "_add_rows")
-        and weight.requires_grad
-        and not weight._backward_hooks
-        and len(weight._post_accumulate_grad_hooks) == 1
-        and not torch.is_grad_enabled()
-        and torch.autograd._is_checkpoint_valid()  # type: ignore[no-untyped-call]
-    )
+def _is_only_summed(node: Any, accumulator: Any) -> bool:
+    """Whether the gradient goes straight to a sharded parameter, and nobody else will see it."""
+    if accumulator.name() != "torch::autograd::AccumulateGrad":
+        return False
+    weight = accumulator.variable
+    # Not so under `autograd.grad`, `inputs=` or `create_graph`.
+    is_plain_backward = torch.autograd._is_checkpoint_valid() and not torch.is_grad_enabled()
+    if not (is_plain_backward and hasattr(weight, "_add_rows") and weight.requires_grad):
+        return False
+    tables = [weight._backward_hooks or {}, weight._post_accumulate_grad_hooks]
+    tables += [*_hook_tables(node), *_hook_tables(accumulator)]
+    return all(_is_ours(hook) for table in tables for hook in table.values())
+
+
+def _hook_tables(node: Any) -> Iterator[dict[int, Any]]:
+    """Only a handle leads to them."""
+    for register in (node.register_prehook, node.register_hook):
+        with register(lambda *_: None) as handle:
+            table = handle.hooks_dict_ref()
+        yield table
+
+
+def _is_ours(hook: Any) -> bool:
+    return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("shardkeep.")
