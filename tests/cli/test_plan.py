@@ -47,3 +47,9 @@ def test_a_model_past_the_runtimes_limits_is_an_error_of_input(sandbox):
     huge = {"name": "huge", "shape": [2**63, 2**63], "trainable": True}
     (sandbox.folder / "model.json").write_text(json.dumps({"tensors": [huge], "order": []}))
     assert "huge must have from 1 to" in sandbox.start("plan", ".").exits(2).stderr
+
+
+def test_a_damaged_recording_is_named_unless_its_bandwidth_is_not_needed(sandbox):
+    (sandbox.folder / "rank-0.json").write_text("{")
+    assert "rank-0.json is not a recording" in sandbox.start("plan", profile(sandbox)).exits(2).stderr
+    assert "at 3.00 GB/s" in sandbox.start("plan", "--bandwidth=3G", ".").exits(0).stdout

@@ -4,7 +4,7 @@ mod model;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use shardkeep_core::{Config, Estimate, Links, Quantity, Room, Tier, Workload};
 use shardkeep_crds::Size;
@@ -41,18 +41,16 @@ pub fn main(program: &[OsString], args: Args) -> Result<u8> {
     let config = Config { room, ..config(&settings, 0).map_err(Error::Input)? };
     let model = model::read(&args.model, program).map_err(Error::Input)?;
     let usual = Links::usual(&config);
-    let measured =
-        shardkeep_profile::read(&args.model).ok().and_then(|ranks| shardkeep_profile::bandwidth(&ranks));
+    let bandwidth = match args.bandwidth {
+        Some(bytes) => Some(bytes as f64),
+        None => measured_bandwidth(&args.model)?,
+    };
     let workload = Workload {
         manifest: model.manifest(config.precision, args.moments.into()),
         order: model.order,
         peer_copies: spec.policy().peer_copies as usize,
         links: Links {
-            bytes_per_second: args
-                .bandwidth
-                .map(|bytes| bytes as f64)
-                .or(measured)
-                .unwrap_or(usual.bytes_per_second),
+            bytes_per_second: bandwidth.unwrap_or(usual.bytes_per_second),
             latency_seconds: args.latency.map_or(usual.latency_seconds, |micros| f64::from(micros) / 1e6),
         },
     };
@@ -65,6 +63,17 @@ pub fn main(program: &[OsString], args: Args) -> Result<u8> {
     let parts = [heading(&workload, &estimate), memory(&estimate), traffic(&workload, &estimate), verdict];
     _ = writeln!(io::stdout(), "{}", parts.join("\n\n"));
     Ok(estimate.verdict.is_err().into())
+}
+
+fn measured_bandwidth(model: &Path) -> Result<Option<f64>> {
+    if !model.is_dir() {
+        return Ok(None);
+    }
+    match shardkeep_profile::read(model) {
+        Ok(recordings) => Ok(shardkeep_profile::bandwidth(&recordings)),
+        Err(shardkeep_profile::Error::Empty(_)) => Ok(None),
+        Err(error) => Err(Error::Input(format!("{error}; record it again, or give --bandwidth"))),
+    }
 }
 
 fn size(text: &str) -> std::result::Result<usize, String> {

@@ -122,7 +122,7 @@ impl<'a> Pods<'a> {
 
     /// Publishes a roster of these sidecars, and starts the launchers that are missing.
     pub fn start_generation(&mut self, sidecars: &[Addresses]) -> Result<()> {
-        self.past.restarts += u32::from(self.generation > 0);
+        self.past.restarts = self.past.restarts.saturating_add(u32::from(self.generation > 0));
         self.generation += 1;
         let roster = Roster {
             generation: self.generation,
