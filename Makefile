@@ -45,9 +45,13 @@ lint: rust .venv/.dev target/cuda-tools ## check formatting, lints, types and th
 	scripts/tool actionlint
 
 # The cluster's tests mostly wait, so they run beside the others.
-test: setup image ## run every test, those on a real cluster included
-	$(MAKE) --no-print-directory --jobs=2 --keep-going --old-file=image test-cluster test-local
-	@[ $$(id -u) = 0 ] || docker info >/dev/null 2>&1 || echo "The cluster tests were skipped: they need Docker or root."
+test: setup ## run every test, those on a real cluster included
+	@if [ $$(id -u) = 0 ] || docker info >/dev/null 2>&1; then \
+	  $(MAKE) --no-print-directory image && \
+	  $(MAKE) --no-print-directory --jobs=2 --keep-going --old-file=image test-cluster test-local; \
+	else \
+	  $(MAKE) --no-print-directory test-local && echo "The cluster tests were skipped: they need Docker or root."; \
+	fi
 
 test-cluster: image ## only the tests on a real cluster
 	$(BIN)/pytest tests/e2e
