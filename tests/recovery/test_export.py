@@ -10,7 +10,7 @@ MODELS = """
 import os, peft, torch, transformers, shardkeep
 sizes = dict(vocab_size=64, hidden_size=16, intermediate_size=24, num_hidden_layers=1, num_attention_heads=2)
 sizes |= dict(num_key_value_heads=1)
-experts = dict(num_local_experts=2, experts_implementation="eager")
+experts = dict(num_local_experts=2, experts_implementation="eager" if torch.__version__ < (2, 11) else None)
 config = transformers.MixtralConfig(**sizes, **experts, tie_word_embeddings=True)
 base = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
 if shardkeep.rank() == 0:

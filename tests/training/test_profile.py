@@ -258,6 +258,17 @@ def test_a_recomputed_block_counts_twice(job, folder, is_reentrant):
     assert {span["block"] for span in spans(folder, "wait") if span["name"] == "step"} == {"outside"}
 
 
+@on(TWO)
+def test_a_helper_threads_call_is_recorded_but_is_no_wait_of_the_trainers(job, folder):
+    join_group()
+    with shardkeep.profile(folder):
+        helper = threading.Thread(target=all_reduce, args=[torch.ones(1)])
+        helper.start()
+        helper.join()
+    assert [span["name"] for span in spans(folder, "distributed")] == ["all_reduce"]
+    assert "torch.distributed" not in {span["name"] for span in spans(folder, "wait")}
+
+
 @on(ALONE)
 @pytest.mark.filterwarnings("ignore:Using `torch.compile")
 def test_a_compiled_module_keeps_its_one_graph(job, folder):

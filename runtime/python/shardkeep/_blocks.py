@@ -124,7 +124,7 @@ class Blocks:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _enter(self, module: nn.Module) -> None:
-        if threading.get_ident() != self._thread and not is_in_backward():
+        if not holds_up(self._thread):
             return
         name, occurrence = _name_of(module), self._current()
         if name and name != occurrence.name:
@@ -167,6 +167,11 @@ class Blocks:
     def _note(self) -> None:
         if (current := self._current()) is not self._switches[-1][1]:
             self._switches.append((time.time_ns(), current))
+
+
+def holds_up(trainer_thread: int) -> bool:
+    """Whether the trainer waits for this thread. A GPU's backward has a thread of its own."""
+    return threading.get_ident() == trainer_thread or is_in_backward()
 
 
 def is_in_backward() -> bool:

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from ._blocks import is_in_backward
+from ._blocks import holds_up
 
 Span = dict[str, Any]
 """As `Span` in the core crate."""
@@ -100,8 +100,7 @@ class Calls:
         self._note_wait(start, time.time_ns())
 
     def _note_wait(self, start: int, end: int) -> None:
-        # A helper thread's wait does not hold the trainer up.
-        if threading.get_ident() == self._thread or is_in_backward():
+        if holds_up(self._thread):
             self.spans.append(span("wait", "torch.distributed", start, end))
 
     def _end(self, work: int, *_: Any) -> Span | None:
