@@ -324,7 +324,7 @@ def test_a_write_to_a_state_dict_warns_by_the_next_step(job, write):
 
 
 @on(TWO)
-@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.filterwarnings("error", "ignore:this step is outside shardkeep.resumable")
 def test_a_state_dict_that_is_edited_and_loaded_does_not_warn_and_is_not_kept(job):
     twins = Twins().train(steps=1)
     for model, optimizer in ((twins.model, twins.optimizer), (twins.plain, twins.plain_optimizer)):
