@@ -1,4 +1,6 @@
-"""Embeddings, whose gradients reach the sidecar as the rows that were looked up."""
+"""Embeddings, whose gradients are added as the rows that were looked up."""
+
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -8,6 +10,8 @@ from torch.nn.functional import embedding
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from twins import Twins
+
+import shardkeep
 
 ROWS = 50
 
@@ -131,11 +135,30 @@ def test_rows_of_a_backward_that_failed_do_not_count_later(job):
 
 
 @on(ALONE)
-def test_no_table_of_zeros_is_made(job):
-    loss = untied(Twins(Table).model)
+def test_rows_outlast_a_clip_of_another_model_in_another_thread(job):
+    other = Twins(Table).model
+
+    def clip_other(_):
+        with ThreadPoolExecutor() as pool:
+            pool.submit(shardkeep.clip_grad_norm_, other.parameters(), 1).result()
+
+    def work(model, *_):
+        # Backward comes to this after the lookup, while the rows wait.
+        weight = model.weight * 1
+        weight.register_hook(clip_other)
+        (untied(model) + weight.sum()).backward()
+
+    Twins(Table).train(work, max_norm=1)
+
+
+@on(ALONE)
+@pytest.mark.parametrize("loss_of", [untied, tied])
+def test_no_table_of_zeros_is_made(job, loss_of):
+    loss = loss_of(Twins(Table).model)
     with torch.profiler.profile(profile_memory=True) as profile:
         loss.backward()
-    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) < ROWS * 8 * 4
+    made = [event.cpu_memory_usage for event in profile.events() if "embedding_dense" in event.name]
+    assert 0 < max(made) < ROWS * 8 * 4
 
 
 @on(ALONE)

@@ -36,13 +36,13 @@ class Backwards:
     """Whether `backward` started the one that is running."""
     latest: dict[int, tuple[int, int]] = {}  # noqa: RUF012
     """For each call of `shard`, the thread and the task that last gave its model a gradient."""
-    overtaken: set[int] = set()  # noqa: RUF012
-    """The tasks that another thread has followed, and that must therefore be over."""
+    overtaken: dict[int, set[int]] = {}  # noqa: RUF012
+    """For each of those, the tasks that another thread has followed, and that must therefore be over."""
     lock = threading.Lock()
     discards: list[int] = []  # noqa: RUF012
     """The tensors whose gradients have been set to None, until the sidecar next needs to know."""
-    rows: dict[tuple[int, int], _Rows] = {}  # noqa: RUF012
-    """By autograd's task and tensor: those that wait for the rest of that tensor's gradient."""
+    rows: dict[int, dict[int, _Rows]] = {}  # noqa: RUF012
+    """By tensor and autograd's task: those that wait for the rest of that tensor's gradient."""
 
 
 class ShardedParameter(Weight):
@@ -112,15 +112,15 @@ class ShardedParameter(Weight):
 
     def _add_rows(self, accumulator: Any, indices: torch.Tensor, rows: torch.Tensor) -> None:
         """Adds to the gradient that its `accumulator` is about to get, if any. The indices must differ."""
-        key = _rows_key(self)
+        task, waiting = torch._C._current_graph_task_id(), Backwards.rows.setdefault(self._stored.id, {})
 
         def send_if_alone(*_: Any) -> None:
-            if key == _rows_key(self) and key in Backwards.rows:
+            if task == torch._C._current_graph_task_id() and task in waiting:
                 _take(self, torch.zeros((), device=device()))
 
         hook = accumulator.register_hook(send_if_alone)
         torch.autograd.Variable._execution_engine.queue_callback(hook.remove)
-        Backwards.rows.setdefault(key, []).append((indices, rows))
+        waiting.setdefault(task, []).append((indices, rows))
 
     def _plain(self) -> torch.Tensor:
         """The parameter as it would be without `shard`."""
@@ -203,10 +203,6 @@ def _take_gradient(parameter: ShardedParameter) -> None:
         _take(parameter, gradient.detach().to_dense())
 
 
-def _rows_key(parameter: ShardedParameter) -> tuple[int, int]:
-    return torch._C._current_graph_task_id(), parameter._stored.id
-
-
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _take(parameter: ShardedParameter, gradient: torch.Tensor) -> None:
     if identity().precision == "fp16" and not Backwards.is_scaled:
@@ -217,7 +213,8 @@ def _take(parameter: ShardedParameter, gradient: torch.Tensor) -> None:
     with Backwards.lock:
         _refuse_overlap(parameter._stored)
         _note_pass()
-        _send(parameter, gradient, Backwards.rows.pop(_rows_key(parameter), []))
+        waiting = Backwards.rows.get(parameter._stored.id, {})
+        _send(parameter, gradient, waiting.pop(torch._C._current_graph_task_id(), []))
 
 
 def _send(parameter: ShardedParameter, gradient: torch.Tensor, rows: _Rows) -> None:
@@ -238,12 +235,13 @@ def _refuse_overlap(stored: Stored) -> None:
     other_thread, other_task = Backwards.latest.get(stored.shard_call, (thread, task))
     Backwards.latest[stored.shard_call] = thread, task
     if other_thread != thread and other_task != task:
-        if task in Backwards.overtaken:
+        overtaken = Backwards.overtaken.setdefault(stored.shard_call, set())
+        if task in overtaken:
             raise Error(
                 f"two threads run backward through the model of {stored.name} at once, which can lose "
                 "gradients; hold a lock around backward()"
             )
-        Backwards.overtaken.add(other_task)
+        overtaken.add(other_task)
 
 
 def _note_pass() -> None:
@@ -271,10 +269,12 @@ def _report_discards() -> None:
 def settle(parameters: Iterable[ShardedParameter]) -> None:
     """Tells the sidecar all that it needs before a step or a clip of these parameters."""
     _report_discards()
-    if torch._C._current_graph_task_id() == -1:
-        Backwards.rows.clear()  # Only a backward that failed leaves any.
-        Backwards.overtaken.clear()
+    is_in_backward = torch._C._current_graph_task_id() != -1
     for parameter in parameters:
+        # Only for these parameters, since another thread may be in the backward of another model.
+        if not is_in_backward:
+            Backwards.rows.pop(parameter._stored.id, None)  # What a backward that failed has left.
+            Backwards.overtaken.pop(parameter._stored.shard_call, None)
         if parameter._is_zeroed:
             _send(parameter, torch.zeros((), device=device()), [])
     Backwards.occasions += 1
