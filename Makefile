@@ -46,7 +46,7 @@ lint: rust .venv/.dev target/cuda-tools ## check formatting, lints, types and th
 
 # The cluster's tests mostly wait, so they run beside the others.
 test: setup ## run every test, those on a real cluster included
-	@if [ $$(id -u) = 0 ] || docker info >/dev/null 2>&1; then \
+	@if [ $$(id -u) = 0 ] || timeout 30 docker info >/dev/null 2>&1; then \
 	  $(MAKE) --no-print-directory image && \
 	  $(MAKE) --no-print-directory --jobs=2 --keep-going --old-file=image test-cluster test-local; \
 	else \

@@ -145,17 +145,30 @@ def test_bf16_learns_what_fp32_does(job, folder):
         ("fsdp", True),
         ("optim", "adafactor"),
         ("auto_find_batch_size", True),
+        ("parallelism_config", {"tp_size": 2}),
         ("bf16_full_eval", True),
+        ("fp16_full_eval", True),
+        ("use_liger_kernel", True),
+        ("save_on_each_node", True),
+        ("enable_jit_checkpoint", True),
+        ("ignore_data_skip", True),
         ("fp16", True),
         ("dataloader_in_order", False),
     ],
 )
 def test_a_conflicting_argument_is_refused_by_name(job, name, value, folder):
     args = transformers.TrainingArguments(folder)
+    assert hasattr(args, name)
     # The constructor would want DeepSpeed to be installed.
     setattr(args, name, value)
     with pytest.raises(shardkeep.Error, match=name):
         Trainer(llama(), args)
+
+
+@on(ALONE)
+def test_a_hyperparameter_search_is_refused_by_name(job, folder):
+    with pytest.raises(shardkeep.Error, match="hyperparameter_search"):
+        make(folder).hyperparameter_search()
 
 
 @on(TWO)
