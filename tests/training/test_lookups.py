@@ -67,6 +67,12 @@ def halved_at(node_of):
     return loss
 
 
+def backward_events(loss):
+    with torch.profiler.profile(profile_memory=True) as profile:
+        loss.backward()
+    return profile.events()
+
+
 LOSSES = {
     "one-buffer": through_one_buffer,
     "jagged": jagged,
@@ -152,12 +158,16 @@ def test_rows_outlast_a_clip_of_another_model_in_another_thread(job):
 
 
 @on(ALONE)
-@pytest.mark.parametrize("loss_of", [untied, tied])
-def test_no_table_of_zeros_is_made(job, loss_of):
-    loss = loss_of(Twins(Table).model)
-    with torch.profiler.profile(profile_memory=True) as profile:
-        loss.backward()
-    made = [event.cpu_memory_usage for event in profile.events() if "embedding_dense" in event.name]
+def test_no_table_of_zeros_is_made(job):
+    events = backward_events(untied(Twins(Table).model))
+    assert 0 < max(event.self_cpu_memory_usage for event in events) < ROWS * 8 * 4
+
+
+@on(ALONE)
+def test_the_lookup_of_a_tied_weight_makes_no_table(job):
+    # The weight's other use does make one.
+    events = backward_events(tied(Twins(Table).model))
+    made = [event.cpu_memory_usage for event in events if "embedding_dense" in event.name]
     assert 0 < max(made) < ROWS * 8 * 4
 
 
