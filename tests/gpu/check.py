@@ -62,7 +62,7 @@ def main(bundle, site, device):
         ),
         compiled("the engine and NCCL", "training", "on_cuda"),
         # Its three ranks are threads of one process, which cannot share a GPU.
-        gpus < 3 or compiled("the collectives' conformance", "joint", "every_pattern_on_cuda"),
+        gpus < 3 or compiled("the collectives' conformance", "operations", "every_pattern_on_cuda"),
         job("parity on one rank", "parity", *small),
         job("parity on two ranks", "parity", "replicas=2", *small),
         job("parity with state on the host", "parity", "replicas=2", "offload.device=cpu", *small),

@@ -80,13 +80,13 @@ impl Family {
         self.signal(Signal::CONT);
     }
 
-    /// Waits until no member is left, `timeout` has passed, or `hurry` says so. True if none is left.
-    pub fn wait(&self, timeout: Duration, mut hurry: impl FnMut() -> bool) -> bool {
+    /// Waits until no member is left, `timeout` has passed, or `is_interrupted` says so. True if none is left.
+    pub fn wait(&self, timeout: Duration, mut is_interrupted: impl FnMut() -> bool) -> bool {
         let deadline = Instant::now() + timeout;
         loop {
             self.reap();
             let gone = self.members().is_empty();
-            if gone || Instant::now() >= deadline || hurry() {
+            if gone || Instant::now() >= deadline || is_interrupted() {
                 return gone;
             }
             thread::sleep(POLL);

@@ -9,15 +9,15 @@ use std::io;
 use shardkeep_core::{ChunkId, Request};
 use shardkeep_device::cuda::{Context, Event, StreamHandle};
 
-pub(crate) enum Deed {
+pub(crate) enum Deferred {
     Unpin(Vec<ChunkId>),
     Offer(Request),
 }
 
 pub(crate) struct Fences {
     gpu: Option<Context>,
-    /// Each deed waits for its own event, and for all before it.
-    queue: VecDeque<(Option<Event>, Option<Deed>)>,
+    /// Each action waits for its own event, and for all before it.
+    queue: VecDeque<(Option<Event>, Option<Deferred>)>,
     spare: Vec<Event>,
 }
 
@@ -26,21 +26,21 @@ impl Fences {
         Self { gpu, queue: VecDeque::new(), spare: Vec::new() }
     }
 
-    /// Puts `deed` off until what `stream` has now is done.
-    pub fn after(&mut self, stream: StreamHandle, deed: Option<Deed>) -> io::Result<()> {
+    /// Puts `action` off until what `stream` has now is done.
+    pub fn after(&mut self, stream: StreamHandle, action: Option<Deferred>) -> io::Result<()> {
         let event = self.gpu.map(|gpu| self.spare.pop().map_or_else(|| Event::new(gpu), Ok)).transpose()?;
         event.as_ref().map_or(Ok(()), |event| event.record(stream))?;
-        self.queue.push_back((event, deed));
+        self.queue.push_back((event, action));
         Ok(())
     }
 
-    /// Puts `deed` behind all others.
-    pub fn last(&mut self, deed: Deed) {
-        self.queue.push_back((None, Some(deed)));
+    /// Puts `action` behind all others.
+    pub fn last(&mut self, action: Deferred) {
+        self.queue.push_back((None, Some(action)));
     }
 
-    pub fn deeds(&self) -> impl Iterator<Item = &Deed> {
-        self.queue.iter().filter_map(|(_, deed)| deed.as_ref())
+    pub fn actions(&self) -> impl Iterator<Item = &Deferred> {
+        self.queue.iter().filter_map(|(_, action)| action.as_ref())
     }
 
     /// Whether the oldest event is done, or there is none.
@@ -48,14 +48,14 @@ impl Fences {
         self.queue.front().and_then(|(event, _)| event.as_ref()).map_or(Ok(true), Event::is_done)
     }
 
-    /// The next deed that need wait no longer.
-    pub fn pop_due(&mut self) -> io::Result<Option<Deed>> {
+    /// The next action that need wait no longer.
+    pub fn pop_due(&mut self) -> io::Result<Option<Deferred>> {
         while self.is_due()?
-            && let Some((event, deed)) = self.queue.pop_front()
+            && let Some((event, action)) = self.queue.pop_front()
         {
             self.spare.extend(event);
-            if deed.is_some() {
-                return Ok(deed);
+            if action.is_some() {
+                return Ok(action);
             }
         }
         Ok(None)

@@ -19,7 +19,7 @@ use shardkeep_device::cpu::{self, PinTable};
 use shardkeep_device::cuda::{Context, Memory, StreamHandle, Vram};
 use shardkeep_protocol::{Connection, FromTrainer, Hello, Recorded, ToTrainer};
 
-use self::fences::{Deed, Fences};
+use self::fences::{Deferred, Fences};
 use self::session::Session;
 
 /// As long as PyTorch gives its own NCCL calls. A peer that has died is noticed sooner, by the sidecars.
@@ -148,8 +148,8 @@ impl Client {
 
     /// Unpins the chunks once the kernels that `stream` has now are done.
     pub fn release(&mut self, chunks: Vec<ChunkId>, stream: StreamHandle) -> Result<()> {
-        self.fences.after(stream, Some(Deed::Unpin(chunks)))?;
-        self.do_due_deeds()
+        self.fences.after(stream, Some(Deferred::Unpin(chunks)))?;
+        self.run_due()
     }
 
     /// Where the gradient of `tensor` goes.
@@ -158,8 +158,8 @@ impl Client {
             return Ok(slot);
         }
         let chunk = self.outbox.chunk_of(tensor).ok_or_else(|| Error::Failed("no such tensor".into()))?;
-        self.outbox.make_room().into_iter().for_each(|offer| self.fences.last(Deed::Offer(offer)));
-        self.do_due_deeds()?;
+        self.outbox.make_room().into_iter().for_each(|offer| self.fences.last(Deferred::Offer(offer)));
+        self.run_due()?;
         // One offer may lag, so that the GPU has work meanwhile. Each further one would take another buffer.
         while !self.may_open(chunk) && self.await_fence()? {}
         match self.session.ask(Request::Open(chunk))? {
@@ -173,14 +173,14 @@ impl Client {
 
     /// The gradient of `tensor` is in its slot once the kernels that `stream` has now are done.
     pub fn gradient_written(&mut self, tensor: TensorId, stream: StreamHandle) -> Result<()> {
-        self.fences.after(stream, self.outbox.written(tensor).map(Deed::Offer))?;
-        self.do_due_deeds()
+        self.fences.after(stream, self.outbox.written(tensor).map(Deferred::Offer))?;
+        self.run_due()
     }
 
     /// Offers every gradient that is still here, and releases every block.
     pub fn flush(&mut self) -> Result<()> {
         while let Some(offer) = self.outbox.flush() {
-            self.fences.last(Deed::Offer(offer));
+            self.fences.last(Deferred::Offer(offer));
         }
         while self.await_fence()? {}
         Ok(())
@@ -278,8 +278,8 @@ impl Client {
     }
 
     fn may_open(&self, chunk: ChunkId) -> bool {
-        let mut lagging = self.fences.deeds().filter_map(|deed| match deed {
-            Deed::Offer(Request::Offer(offered, _)) => Some(*offered),
+        let mut lagging = self.fences.actions().filter_map(|action| match action {
+            Deferred::Offer(Request::Offer(offered, _)) => Some(*offered),
             _ => None,
         });
         lagging.next() != Some(chunk) && lagging.next().is_none()
@@ -287,7 +287,7 @@ impl Client {
 
     /// Waits for the oldest event and does what is then due, unless nothing is put off.
     fn await_fence(&mut self) -> Result<bool> {
-        if self.fences.deeds().next().is_none() {
+        if self.fences.actions().next().is_none() {
             return Ok(false);
         }
         let fences = &self.fences;
@@ -298,15 +298,15 @@ impl Client {
             }
             fences.is_due()
         })?;
-        self.do_due_deeds().map(|()| true)
+        self.run_due().map(|()| true)
     }
 
-    fn do_due_deeds(&mut self) -> Result<()> {
+    fn run_due(&mut self) -> Result<()> {
         let mut has_freed = false;
-        while let Some(deed) = self.fences.pop_due()? {
-            match deed {
-                Deed::Offer(offer) => self.session.tell(offer)?,
-                Deed::Unpin(chunks) => {
+        while let Some(action) = self.fences.pop_due()? {
+            match action {
+                Deferred::Offer(offer) => self.session.tell(offer)?,
+                Deferred::Unpin(chunks) => {
                     has_freed |= chunks != self.last_used;
                     chunks.into_iter().for_each(|chunk| self.table.pins().unpin(chunk));
                 }

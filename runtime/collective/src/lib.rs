@@ -13,7 +13,7 @@ use std::io;
 pub use handshake::{Channel, LinkId};
 pub use host::{HostCollective, Link};
 pub use rendezvous::{Lobby, Wanted};
-use shardkeep_core::{Exchange, Joint, Rank};
+use shardkeep_core::{CollectiveOp, Exchange, Rank};
 use shardkeep_device::{Array, Device, cpu};
 
 /// Moves elements between the memories of ranks.
@@ -22,7 +22,7 @@ pub trait Collective<D: Device>: Send + 'static {
     fn exchange(&mut self, exchange: &Exchange<Array<cpu::Memory>>) -> Result<(), Error>;
 
     /// The same for a movement of a whole group, in memory that the device shares.
-    fn joint(&mut self, joint: &Joint<Array<D::Memory>>) -> Result<(), Error>;
+    fn collective(&mut self, op: &CollectiveOp<Array<D::Memory>>) -> Result<(), Error>;
 }
 
 /// Why an exchange failed. The collective is of no further use.

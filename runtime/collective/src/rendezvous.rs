@@ -9,7 +9,7 @@ use std::thread;
 use std::time::Duration;
 
 use rustix::net::sockopt;
-use shardkeep_protocol::server::{Hurried, serve_strangers};
+use shardkeep_protocol::server::{WithDeadline, serve_strangers};
 
 use crate::handshake::Credentials;
 use crate::{Channel, LinkId};
@@ -41,7 +41,7 @@ impl Lobby {
         let generation = lobby.generation.clone();
         let vet = move |stream: &TcpStream| {
             let job = Credentials { secret: secret.clone(), generation: generation.load(Ordering::SeqCst) };
-            let link = job.accept(&mut Hurried::new(stream, HANDSHAKE_TIMEOUT));
+            let link = job.accept(&mut WithDeadline::new(stream, HANDSHAKE_TIMEOUT));
             link.map(|link| (job.generation, link))
                 .inspect_err(|error| tracing::debug!(%error, "closed a connection"))
         };
@@ -100,7 +100,7 @@ impl Lobby {
 
 fn dial(credentials: &Credentials, link: LinkId, address: &SocketAddr) -> io::Result<TcpStream> {
     let stream = TcpStream::connect_timeout(address, CONNECT_TIMEOUT)?;
-    credentials.dial(&mut Hurried::new(&stream, HANDSHAKE_TIMEOUT), link)?;
+    credentials.dial(&mut WithDeadline::new(&stream, HANDSHAKE_TIMEOUT), link)?;
     Ok(stream)
 }
 

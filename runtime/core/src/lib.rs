@@ -13,58 +13,44 @@
 //!   larger tensor. Gathered, a chunk occupies a *block* in a *slab* of memory that the trainer maps.
 //! - A rank *wants* a chunk's weights, *offers* its gradients, and *attends* a *meeting* to make a call that
 //!   takes every rank. Each of these becomes an *order*, and all members carry out the same orders in turn.
-//! - A rank may *hold* a copy of another member's part, and *guard* its loop state; that member is its *ward*.
+//! - A rank may *hold* a copy of another member's part, and *guard* its loop state; that member is its *primary*.
 
-mod budget;
-mod cache;
-mod config;
-mod contents;
-mod detour;
 mod error;
-mod forecast;
-mod gradients;
-mod grid;
-mod joint;
+mod job;
+mod layout;
 mod manager;
-mod model;
-mod optimizer;
+mod memory;
 mod order;
-mod outbox;
-mod packing;
-mod pins;
 mod planner;
-mod pools;
 mod recovery;
 mod request;
 mod set;
-mod span;
-mod store;
-mod table;
+mod update;
 mod work;
 
-pub use budget::Room;
-pub use config::{Config, Dtype, IoPool, Layout, Offload, Sizes, Tier};
-pub use contents::{Contents, Piece, SavedModel, SavedTensor, Snapshot};
 pub use error::Error;
-pub use grid::{Axis, Grid, Role};
-pub use joint::{Joint, Pattern};
+pub use job::config::{Config, Dtype, IoPool, Layout, Offload, Sizes, Tier};
+pub use job::grid::{Axis, Grid, Role};
+pub use job::model::{Manifest, TensorSpec};
+pub use layout::packing::{MAX_CHUNKS, Position};
+pub use layout::table::{Batch, INDEX_BYTES, TableLayout, TableSpec};
 pub use manager::{Action, Event, Manager, Origin, neighbours};
-pub use model::{Manifest, TensorSpec};
-pub use optimizer::{Adam, Group, Rule, Sgd, Step};
+pub use memory::budget::Room;
+pub use memory::pins::Pins;
+pub use memory::store::Place;
 pub use order::Message;
-pub use outbox::{Outbox, Slot};
-pub use packing::{MAX_CHUNKS, Position};
-pub use pins::Pins;
 pub use planner::{Choice, Estimate, Links, Quantity, StepTraffic, Workload};
-pub use recovery::{Books, LoopState, Note, Placement, Plan, Remains, Report, Serial, Transfer};
+pub use recovery::contents::{Contents, Piece, SavedModel, SavedTensor, Snapshot};
+pub use recovery::{LoopState, Metadata, Note, Placement, Plan, Report, Retained, Serial, Transfer};
 pub use request::{
     Access, Answer, Call, ChunkStats, Clock, PUSHES, Parked, Request, SLOTS, Started, Stats, WINDOW,
     WINDOW_BYTES, Waits,
 };
 pub use set::IdSet;
-pub use span::{Lane, Span, Traffic};
-pub use store::Place;
-pub use table::{Batch, INDEX_BYTES, TableLayout, TableSpec};
+pub use update::optimizer::{Adam, Group, Rule, Sgd, Step};
+pub use update::outbox::{Outbox, Slot};
+pub use work::collective::{CollectiveOp, Pattern};
+pub use work::span::{Lane, Span, Traffic};
 pub use work::{Buffer, Combine, Exchange, Field, Incoming, Outgoing, Region, Rows, Update, Use, Work};
 
 /// A trainer's number in the job.

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
-use shardkeep_core::{Dtype, Joint, Rank};
+use shardkeep_core::{CollectiveOp, Dtype, Rank};
 
 /// A command.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -22,7 +22,7 @@ pub enum Command {
     /// Maps so many bytes of the GPU under this key. Their file descriptor follows.
     Map(usize, usize),
     /// Runs a collective, and replies when it has ended.
-    Run(Joint<Extent>),
+    Run(CollectiveOp<Extent>),
 }
 
 /// Elements in memory that has been mapped.

@@ -68,12 +68,12 @@ pub fn serve_strangers<T>(
 
 /// A stream with one deadline for everything, which a caller cannot stretch by sending a byte at a time.
 #[derive(Debug)]
-pub struct Hurried<'a> {
+pub struct WithDeadline<'a> {
     stream: &'a TcpStream,
     deadline: Instant,
 }
 
-impl<'a> Hurried<'a> {
+impl<'a> WithDeadline<'a> {
     /// Gives `stream` `timeout` from now. It keeps a timeout of its own afterwards.
     pub fn new(stream: &'a TcpStream, timeout: Duration) -> Self {
         Self { stream, deadline: Instant::now() + timeout }
@@ -85,14 +85,14 @@ impl<'a> Hurried<'a> {
     }
 }
 
-impl Read for Hurried<'_> {
+impl Read for WithDeadline<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.stream.set_read_timeout(Some(self.remaining()?))?;
         self.stream.read(buffer)
     }
 }
 
-impl Write for Hurried<'_> {
+impl Write for WithDeadline<'_> {
     fn write(&mut self, buffer: &[u8]) -> io::Result<usize> {
         self.stream.set_write_timeout(Some(self.remaining()?))?;
         self.stream.write(buffer)

@@ -9,7 +9,7 @@ use std::{io, thread};
 
 use shardkeep_collective::nccl::NcclCollective;
 use shardkeep_collective::{Channel, Collective, HostCollective, Link, LinkId};
-use shardkeep_core::{Config, Error, Field, Manager, Placement, Plan, Rank, Remains, Role, Room, Tier};
+use shardkeep_core::{Config, Error, Field, Manager, Placement, Plan, Rank, Retained, Role, Room, Tier};
 use shardkeep_device::Device;
 use shardkeep_device::cpu::Cpu;
 use shardkeep_device::cuda::Cuda;
@@ -66,7 +66,7 @@ pub(crate) struct Seat<D: Device> {
     device: D,
     store: Store<D>,
     saver: Saver,
-    pub remains: Remains,
+    pub retained: Retained,
 }
 
 impl<D: Backend> Seat<D> {
@@ -83,7 +83,7 @@ impl<D: Backend> Seat<D> {
                 store: Store::new(device.clone(), offloaded.transpose().map_err(cannot_start)?),
                 device,
                 saver: Saver::new(pod.clone(), rank),
-                remains: Remains::default(),
+                retained: Retained::default(),
             })
         };
         pod.ranks.clone().enumerate().map(seat).collect()
@@ -91,7 +91,7 @@ impl<D: Backend> Seat<D> {
 
     /// Why the rank would not fit under `placement`, if it would not. Nothing is allocated.
     pub fn lack(&self, pod: &Pod, rank: Rank, placement: &Arc<Placement>, source: &Source) -> Option<String> {
-        let origin = source.origin(pod, rank, Remains::default()).ok()?;
+        let origin = source.origin(pod, rank, Retained::default()).ok()?;
         match Manager::resume(self.config.clone(), rank, placement.clone(), origin, BTreeSet::new()) {
             Err(Error::DoesNotFit(why)) => Some(why),
             _ => None,
@@ -99,7 +99,7 @@ impl<D: Backend> Seat<D> {
     }
 
     pub fn settle(&mut self, plan: &Plan) -> io::Result<()> {
-        self.remains.settle(plan).into_iter().try_for_each(|work| self.store.run(work).map(drop))
+        self.retained.settle(plan).into_iter().try_for_each(|work| self.store.run(work).map(drop))
     }
 }
 
@@ -130,8 +130,8 @@ impl Attempt<'_> {
         for ((seat, rank), (to_engine, inbox)) in
             seats.iter_mut().zip(pod.ranks.clone()).zip(engines.into_iter().zip(inboxes))
         {
-            let Seat { config, device, store, saver, remains } = seat;
-            let origin = source.origin(pod, rank, std::mem::take(remains))?;
+            let Seat { config, device, store, saver, retained } = seat;
+            let origin = source.origin(pod, rank, std::mem::take(retained))?;
             let manager = Manager::resume(config.clone(), rank, placement.clone(), origin, store.buffers())
                 .map_err(|error| engine::failure(&error))?;
             let ((to_queue, tasks), (nccl_door, nccl_threads)) = (mpsc::channel(), mpsc::channel());
@@ -155,7 +155,7 @@ impl Attempt<'_> {
             };
             let engine =
                 Engine::new(pod, rank, manager, device.clone(), to_queue, &peers).map_err(cannot_start)?;
-            ranks.push((move || *remains = engine.run(&inbox), move || queue.run(&tasks, collective)));
+            ranks.push((move || *retained = engine.run(&inbox), move || queue.run(&tasks, collective)));
             doors.push(Door { engine: to_engine, queue: nccl_door, nccl_threads: Vec::new() });
         }
 

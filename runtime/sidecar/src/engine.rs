@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use shardkeep_core::{Action, Answer, Buffer, Error, Event, Manager, Rank, Remains, Request, SlabId, Tier};
+use shardkeep_core::{Action, Answer, Buffer, Error, Event, Manager, Rank, Request, Retained, SlabId, Tier};
 use shardkeep_device::Device;
 use shardkeep_device::cpu::{self, PinTable};
 use shardkeep_pod::{Failure, reason};
@@ -74,7 +74,7 @@ impl<'a, D: Device> Engine<'a, D> {
     }
 
     /// Until the attempt is over.
-    pub fn run(mut self, inbox: &mpsc::Receiver<Input>) -> Remains {
+    pub fn run(mut self, inbox: &mpsc::Receiver<Input>) -> Retained {
         let last_word = self.serve(inbox).unwrap_or_else(|failure| {
             match failure.reason.as_str() {
                 reason::UNEVEN_STEPS | reason::MODEL_MISMATCH => {
@@ -92,7 +92,7 @@ impl<'a, D: Device> Engine<'a, D> {
         last_word.into_iter().for_each(|failure| self.tell(&ToTrainer::Failed(failure), None));
         self.record(false);
         self.pod.set_waiting(self.rank, None);
-        self.manager.into_remains()
+        self.manager.into_retained()
     }
 
     fn serve(&mut self, inbox: &mpsc::Receiver<Input>) -> Result<Option<Failure>, Failure> {

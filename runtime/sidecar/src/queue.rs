@@ -108,7 +108,7 @@ impl<D: Device> Queue<'_, D> {
     fn perform(&mut self, work: Work, collective: &mut impl Collective<D>) -> Result<Vec<f64>, Error> {
         match work {
             Work::Exchange(exchange) => collective.exchange(&resolve(&exchange, self.store)?)?,
-            Work::Joint(joint) => collective.joint(&joint.of(self.store.resolve(&joint.array)?))?,
+            Work::CollectiveOp(op) => collective.collective(&op.of(self.store.resolve(&op.array)?))?,
             Work::Load(pieces) => pieces.iter().try_for_each(|piece| self.load(piece))?,
             local => return Ok(self.store.run(local)?),
         }
@@ -136,7 +136,7 @@ impl<D: Device> Queue<'_, D> {
 /// How a profile shows `work`, if it does.
 fn describe(work: &Work, label: &mut Option<Span>) -> Option<Span> {
     let name = match work {
-        Work::Exchange(_) | Work::Joint(_) => return label.take(),
+        Work::Exchange(_) | Work::CollectiveOp(_) => return label.take(),
         Work::Combine(combines) if combines.is_empty() => return None,
         Work::Combine(_) => "copy",
         Work::Take(_) | Work::Put(_) => "copy rows",

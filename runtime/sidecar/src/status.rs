@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use shardkeep_pod::{METRICS_TYPE, STATUS_PATH};
-use shardkeep_protocol::server::{Hurried, serve_strangers};
+use shardkeep_protocol::server::{WithDeadline, serve_strangers};
 
 use crate::metrics;
 use crate::pod::Pod;
@@ -21,7 +21,7 @@ pub(crate) fn serve(listener: &TcpListener, pod: Arc<Pod>) -> ! {
 }
 
 fn respond(stream: &TcpStream, pod: &Pod) -> io::Result<()> {
-    let mut stream = Hurried::new(stream, TIMEOUT);
+    let mut stream = WithDeadline::new(stream, TIMEOUT);
     // All of the head is read, since closing a socket with unread bytes resets it.
     let lines = BufReader::new((&mut stream).take(MAX_REQUEST_BYTES)).lines();
     let head: Vec<_> =

@@ -59,7 +59,7 @@ impl<D: Device> Store<D> {
             Work::Scale(regions) => {
                 self.apply(regions.into_iter().map(|(region, factor)| Operation::Scale(region, factor)))?;
             }
-            Work::Exchange(_) | Work::Joint(_) | Work::Load(_) => {
+            Work::Exchange(_) | Work::CollectiveOp(_) | Work::Load(_) => {
                 return Err(io::Error::other("the work is not local"));
             }
         }

@@ -50,10 +50,10 @@ class PackagedCluster(Cluster):
             json.dumps({n: cgroups.plan(f"{self.name}-{n}") for n in NODES})
         )
         self._write_pause_image()
-        with socket.create_server(("127.0.0.1", 0)) as door:
-            self._write_credentials(door.getsockname()[1])
-            options = {"pass_fds": [door.fileno()], "start_new_session": True}
-            process = start_layer("control_plane", self.state, str(door.fileno()), **options)
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            self._write_credentials(listener.getsockname()[1])
+            options = {"pass_fds": [listener.fileno()], "start_new_session": True}
+            process = start_layer("control_plane", self.state, str(listener.fileno()), **options)
         (self.state / "pid").write_text(str(process.pid))
         try:
             nodes = [f"node/{node}" for node in NODES]

@@ -61,8 +61,8 @@ def start_components(state: Path) -> None:
     start(state, "dns", "coredns", "-conf", corefile)
 
 
-async def relay(door: socket.socket) -> None:
-    """Joins each connection at `door`, which listens in the machine's network, to the API server."""
+async def relay(listener: socket.socket) -> None:
+    """Joins each connection at `listener`, which listens in the machine's network, to the API server."""
 
     async def copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(ConnectionError):
@@ -74,16 +74,16 @@ async def relay(door: socket.socket) -> None:
         api_reader, api_writer = await asyncio.open_connection(API_ADDRESS, 6443)
         await asyncio.gather(copy(reader, api_writer), copy(api_reader, writer))
 
-    await (await asyncio.start_server(join, sock=door)).serve_forever()
+    await (await asyncio.start_server(join, sock=listener)).serve_forever()
 
 
-def main(state: Path, door: int) -> None:
+def main(state: Path, listener: int) -> None:
     require_own_namespaces()
     make_network()
     start_components(state)
     for node in NODES:
         start_layer("node", state, node, network=node)
-    asyncio.run(relay(socket.socket(fileno=door)))
+    asyncio.run(relay(socket.socket(fileno=listener)))
 
 
 if __name__ == "__main__":

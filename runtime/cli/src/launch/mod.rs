@@ -270,17 +270,17 @@ impl Launcher<'_> {
         // The job is over, so only the trainers are worth waiting for.
         self.hosted.iter().for_each(|&sidecar| _ = kill_process(sidecar, Signal::TERM));
         self.standby.iter().for_each(|standby| _ = kill_process(standby.pid, Signal::KILL));
-        let hurry = || self.events.take_stop().is_some();
+        let is_interrupted = || self.events.take_stop().is_some();
         if self.interruption.is_none() {
             if outcome.failure.as_ref().is_none_or(Failure::ends_job) {
-                self.family.wait(GRACE, hurry);
+                self.family.wait(GRACE, is_interrupted);
             }
             self.family.terminate();
         }
-        self.family.wait(TERM_TIMEOUT, hurry);
+        self.family.wait(TERM_TIMEOUT, is_interrupted);
         self.family.kill();
         // Only a slow reader of our own output, such as a pager, holds this up.
-        while !self.trainers.iter().all(|trainer| trainer.output.close()) && !hurry() {
+        while !self.trainers.iter().all(|trainer| trainer.output.close()) && !is_interrupted() {
             thread::sleep(POLL);
         }
     }

@@ -56,7 +56,7 @@ impl Standby {
         &self,
         variables: &[(&str, String)],
         output: &[PipeWriter; 2],
-        hurry: impl Fn() -> bool,
+        is_interrupted: impl Fn() -> bool,
     ) -> io::Result<Pid> {
         let fds = output.each_ref().map(AsFd::as_fd);
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
@@ -70,7 +70,8 @@ impl Standby {
         )?;
         let (mut pid, asked) = ([0; 4], Instant::now());
         while let Err(error) = (&self.socket).read_exact(&mut pid) {
-            if error.kind() != io::ErrorKind::WouldBlock || asked.elapsed() > FORK_TIMEOUT || hurry() {
+            if error.kind() != io::ErrorKind::WouldBlock || asked.elapsed() > FORK_TIMEOUT || is_interrupted()
+            {
                 return Err(error);
             }
         }

@@ -36,10 +36,10 @@ impl Trainer {
         standby: &Standby,
         assignment: &Assignment,
         local: usize,
-        hurry: impl Fn() -> bool,
+        is_interrupted: impl Fn() -> bool,
     ) -> Option<Self> {
         let (output, pipes) = Output::new().ok()?;
-        let pid = standby.fork(&torchrun_variables(assignment, local), &pipes, hurry).ok()?;
+        let pid = standby.fork(&torchrun_variables(assignment, local), &pipes, is_interrupted).ok()?;
         Some(Self { rank: rank(assignment, local), pid: Some(pid), output })
     }
 }

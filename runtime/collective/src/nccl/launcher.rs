@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use shardkeep_core::{Joint, Rank};
+use shardkeep_core::{CollectiveOp, Rank};
 use shardkeep_device::cuda::{Context, Stream, Vram};
 use shardkeep_protocol::Connection;
 use shardkeep_protocol::nccl::{Command, Extent, Reply};
@@ -60,16 +60,16 @@ impl Launcher<'_> {
             Command::Map(key, bytes) => {
                 self.mapped.insert(key, Vram::open(self.context, self.sidecar.receive_fd()?, bytes)?);
             }
-            Command::Run(joint) => self.run(&joint)?,
+            Command::Run(op) => self.run(&op)?,
         }
         Ok(Vec::new())
     }
 
-    fn run(&self, joint: &Joint<Extent>) -> io::Result<()> {
-        let found = self.communicators.get(&joint.ranks).zip(self.mapped.get(&joint.array.key));
+    fn run(&self, op: &CollectiveOp<Extent>) -> io::Result<()> {
+        let found = self.communicators.get(&op.ranks).zip(self.mapped.get(&op.array.key));
         let (communicator, memory) =
             found.ok_or_else(|| io::Error::other("no such communicator or memory"))?;
-        communicator.launch(joint, memory, &self.stream)?;
+        communicator.launch(op, memory, &self.stream)?;
         // Until the communicator is ready the kernel may not be in the stream, which would look done.
         self.wait_until(|| Ok(communicator.is_ready()? && self.stream.is_done()?))
     }

@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 use std::{io, ptr};
 
 use libloading::Library;
-use shardkeep_core::{Dtype, Joint, Pattern};
+use shardkeep_core::{CollectiveOp, Dtype, Pattern};
 use shardkeep_device::cuda::{Stream, Vram};
 use shardkeep_protocol::nccl::Extent;
 
@@ -153,8 +153,8 @@ impl Communicator {
     }
 
     /// `memory` and `stream` must stay until the stream is done, or the communicator is dropped.
-    pub fn launch(&self, joint: &Joint<Extent>, memory: &Vram, stream: &Stream) -> io::Result<()> {
-        let Joint { pattern, ranks, member, owner, array: Extent { dtype, bytes, .. } } = joint;
+    pub fn launch(&self, op: &CollectiveOp<Extent>, memory: &Vram, stream: &Stream) -> io::Result<()> {
+        let CollectiveOp { pattern, ranks, member, owner, array: Extent { dtype, bytes, .. } } = op;
         let (count, address) = (bytes.len() / dtype.bytes(), memory.address_of(bytes.clone())? as usize);
         let part = count / ranks.len();
         if *member >= ranks.len()

@@ -17,7 +17,7 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 pub use launcher::serve;
-use shardkeep_core::{Dtype, Exchange, Incoming, Joint, Outgoing, Rank};
+use shardkeep_core::{CollectiveOp, Dtype, Exchange, Incoming, Outgoing, Rank};
 use shardkeep_device::cuda::{self, Cuda};
 use shardkeep_device::{Array, cpu};
 use shardkeep_protocol::Connection;
@@ -100,20 +100,20 @@ impl Collective<Cuda> for NcclCollective {
         self.host.exchange(exchange)
     }
 
-    fn joint(&mut self, joint: &Joint<Array<cuda::Memory>>) -> Result<(), Error> {
-        let shared = joint.array.vram().and_then(|vram| Some((vram.addresses(), vram.fd()?)));
+    fn collective(&mut self, op: &CollectiveOp<Array<cuda::Memory>>) -> Result<(), Error> {
+        let shared = op.array.vram().and_then(|vram| Some((vram.addresses(), vram.fd()?)));
         let (addresses, fd) =
             shared.ok_or_else(|| io::Error::other("NCCL was given memory that is not shared"))?;
         self.follow_trainer();
-        if self.joined.insert(joint.ranks.clone()) {
-            self.join(&joint.ranks, joint.member)?;
+        if self.joined.insert(op.ranks.clone()) {
+            self.join(&op.ranks, op.member)?;
         }
         let key = addresses.start;
         if self.mapped.insert(key) {
             self.call(&Command::Map(key, addresses.len()), Some(fd))?;
         }
-        let extent = Extent { key, dtype: joint.array.dtype, bytes: joint.array.bytes() };
-        self.call(&Command::Run(joint.of(extent)), None).map(drop)
+        let extent = Extent { key, dtype: op.array.dtype, bytes: op.array.bytes() };
+        self.call(&Command::Run(op.of(extent)), None).map(drop)
     }
 }
 

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use super::{Manager, Then, Wait};
+use crate::layout::packing::overlap;
 use crate::order::Kind;
-use crate::packing::overlap;
 use crate::{
     Access, Answer, Buffer, ChunkId, Combine, Dtype, Error, Exchange, Field, Region, WINDOW, WINDOW_BYTES,
     Work,

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::{Action, Manager, Then};
-use crate::contents::{SavedMoments, SavedTable};
-use crate::packing::overlap;
-use crate::table::{WORD, words};
+use crate::layout::packing::overlap;
+use crate::layout::table::{WORD, words};
+use crate::recovery::contents::{SavedMoments, SavedTable};
 use crate::{
-    Books, Buffer, Contents, Dtype, Error, Field, Manifest, Member, Piece, Role, SavedModel, SavedTensor,
+    Buffer, Contents, Dtype, Error, Field, Manifest, Member, Metadata, Piece, Role, SavedModel, SavedTensor,
     Snapshot, TableId, TableSpec, TensorId, TensorSpec, Work,
 };
 
@@ -17,13 +17,13 @@ const ANOTHER_URI: &str = "give the job another checkpoint.uri to start afresh";
 impl Manager {
     /// Hands out the last commit, if that is wanted and this rank has its loop state.
     pub(super) fn take_snapshot(&mut self) {
-        let state = self.remains.books().zip(self.remains.loop_state(self.rank));
-        let Some((books, loop_state)) = state.filter(|_| self.wants_snapshot) else { return };
-        let (contents, pieces) = self.describe(books);
+        let state = self.retained.metadata().zip(self.retained.loop_state(self.rank));
+        let Some((metadata, loop_state)) = state.filter(|_| self.wants_snapshot) else { return };
+        let (contents, pieces) = self.describe(metadata);
         let grid = &self.config.grid;
         self.actions.push_back(Action::Save(Snapshot {
-            serial: self.remains.committed,
-            step: books.clock.step,
+            serial: self.retained.committed,
+            step: metadata.clock.step,
             contents: (grid.data_rank(self.rank) == 0).then_some(contents),
             pieces: if grid.index(self.rank, Role::Replicate) == 0 { pieces } else { Vec::new() },
             loop_state: loop_state.clone(),
@@ -32,23 +32,23 @@ impl Manager {
         self.wants_snapshot = false;
     }
 
-    fn describe(&self, books: &Books) -> (Contents, Vec<Piece>) {
+    fn describe(&self, metadata: &Metadata) -> (Contents, Vec<Piece>) {
         let mut optimizers: BTreeMap<TensorId, Vec<SavedMoments>> = BTreeMap::new();
-        for (&(optimizer, tensor), &steps) in books.updates.iter().filter(|(_, steps)| **steps > 0) {
+        for (&(optimizer, tensor), &steps) in metadata.updates.iter().filter(|(_, steps)| **steps > 0) {
             let chunk = self.packing.tensors[tensor].chunk;
-            let exists = |&index: &usize| books.fields.contains(&(chunk, Field::Moment(optimizer, index)));
+            let exists = |&index: &usize| metadata.fields.contains(&(chunk, Field::Moment(optimizer, index)));
             let moments = (0..2).take_while(exists).count();
             optimizers.entry(tensor).or_default().push(SavedMoments { optimizer, moments, steps });
         }
         let (mut models, mut pieces, mut ids) = (Vec::new(), Vec::new(), 0..);
-        for (model, manifest) in books.models.iter().enumerate() {
+        for (model, manifest) in metadata.models.iter().enumerate() {
             let mut tensors = Vec::new();
             for (TensorSpec { name, shape, strides, .. }, id) in manifest.tensors.iter().zip(&mut ids) {
                 let saved = SavedTensor {
                     name: name.clone(),
                     shape: shape.clone(),
                     strides: strides.clone(),
-                    has_master: books.fields.contains(&(self.packing.tensors[id].chunk, Field::Master)),
+                    has_master: metadata.fields.contains(&(self.packing.tensors[id].chunk, Field::Master)),
                     optimizers: optimizers.remove(&id).unwrap_or_default(),
                 };
                 let weights = if saved.has_master { Field::Master } else { Field::Working };
@@ -57,17 +57,17 @@ impl Manager {
             }
             models.push(SavedModel { moments: manifest.moments, tensors });
         }
-        pieces.extend((0..books.tables.len()).filter_map(|table| self.table_piece(table, self.member)));
+        pieces.extend((0..metadata.tables.len()).filter_map(|table| self.table_piece(table, self.member)));
         let table = |spec: &TableSpec| {
             let TableSpec { name, description, rows, row_bytes } = spec.clone();
             SavedTable { name, description, rows, row_bytes }
         };
         let contents = Contents {
-            step: books.clock.step,
-            skipped_steps: books.clock.skipped_steps,
-            loss_scale: books.loss_scale.saved(),
+            step: metadata.clock.step,
+            skipped_steps: metadata.clock.skipped_steps,
+            loss_scale: metadata.loss_scale.saved(),
             models,
-            tables: books.tables.iter().map(table).collect(),
+            tables: metadata.tables.iter().map(table).collect(),
         };
         (contents, pieces)
     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::{Action, Event, Manager, Then};
 use crate::order::Kind;
 use crate::recovery::{Transaction, is_step};
-use crate::{Books, Buffer, ChunkId, Error, Field, Request, Serial, Work};
+use crate::{Buffer, ChunkId, Error, Field, Metadata, Request, Serial, Work};
 
 /// How long a trainer that has ended its iteration waits for the others to. They may be waiting for it.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -38,7 +38,7 @@ impl Commits {
 impl Manager {
     /// The step that is prepared but not committed, if there is one.
     pub(super) fn pending_step(&self) -> Option<Serial> {
-        self.remains.prepared.iter().map(|transaction| transaction.serial).find(|&serial| is_step(serial))
+        self.retained.prepared.iter().map(|transaction| transaction.serial).find(|&serial| is_step(serial))
     }
 
     pub(super) fn must_hold(&self, event: &Event) -> bool {
@@ -76,7 +76,7 @@ impl Manager {
     }
 
     pub(super) fn prepare(&mut self, serial: Serial, work: Vec<Work>) -> Result<(), Error> {
-        let books = Books {
+        let metadata = Metadata {
             models: self.models.clone(),
             choices: self.choices.clone(),
             tables: self.tables.specs.clone(),
@@ -86,7 +86,7 @@ impl Manager {
             clock: self.clock,
         };
         let parts = self.parts.iter().copied().collect();
-        self.remains.prepared.push_back(Transaction { serial, work, parts, books });
+        self.retained.prepared.push_back(Transaction { serial, work, parts, metadata });
         self.commits.serial = serial;
         if !is_step(serial) || self.commits.urged == serial { self.vote(serial) } else { Ok(()) }
     }
@@ -100,17 +100,17 @@ impl Manager {
     }
 
     fn vote(&mut self, serial: Serial) -> Result<(), Error> {
-        if serial <= self.remains.voted {
+        if serial <= self.retained.voted {
             return Ok(());
         }
-        self.remains.voted = serial;
+        self.retained.voted = serial;
         self.submit_once_guarded(Kind::Vote(serial))
     }
 
     /// On rank 0, once every rank has voted.
     pub(super) fn order_commit(&mut self, serial: Serial) -> Result<(), Error> {
-        let due = self.remains.prepared.iter().rfind(|transaction| transaction.serial <= serial);
-        let step = due.map_or(0, |transaction| transaction.books.clock.step);
+        let due = self.retained.prepared.iter().rfind(|transaction| transaction.serial <= serial);
+        let step = due.map_or(0, |transaction| transaction.metadata.clock.step);
         let periods = |step: u64| step.checked_div(self.commits.save_period);
         let saves = !is_step(serial) && periods(step) > periods(self.commits.saved_step);
         if !is_step(serial) {
@@ -121,17 +121,17 @@ impl Manager {
 
     /// From here on the sidecars need no trainer, and no other sidecar.
     pub(super) fn commit(&mut self, serial: Serial, saves: bool) -> Result<(), Error> {
-        if serial > self.remains.voted || serial <= self.remains.committed {
+        if serial > self.retained.voted || serial <= self.retained.committed {
             return Err(Error::BadMessage("a commit that was not voted for"));
         }
         let applies_step = self.pending_step().is_some_and(|step| step <= serial);
         // It has the time at which the update starts.
         self.enqueue(Work::Combine(Vec::new()), Then::Nothing);
-        for work in self.remains.commit(serial) {
+        for work in self.retained.commit(serial) {
             self.running.push_back(Then::Updated);
             self.actions.push_back(Action::Commit(work));
         }
-        self.actions.extend(self.remains.books().map(|books| Action::Committed(books.clock())));
+        self.actions.extend(self.retained.metadata().map(|metadata| Action::Committed(metadata.clock())));
         self.wants_snapshot |= saves;
         self.take_snapshot();
         if applies_step {

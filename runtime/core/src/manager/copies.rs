@@ -23,9 +23,9 @@ impl Manager {
     pub(super) fn copy_gradients(&mut self, tensors: &[TensorId]) {
         self.intend(Purpose::PeerCopy);
         let placement = self.placement.clone();
-        let (holders, wards) = (placement.holders(self.rank), placement.wards(self.rank));
+        let (holders, primaries) = (placement.holders(self.rank), placement.primaries(self.rank));
         let mut by_chunk: BTreeMap<ChunkId, Vec<_>> = BTreeMap::new();
-        for tensor in tensors.iter().filter(|_| !holders.is_empty() || !wards.is_empty()) {
+        for tensor in tensors.iter().filter(|_| !holders.is_empty() || !primaries.is_empty()) {
             let tensor = &self.packing.tensors[*tensor];
             by_chunk.entry(tensor.chunk).or_default().push(tensor.extent());
         }
@@ -40,7 +40,7 @@ impl Manager {
                 if holders.contains(&self.group[to]) {
                     regions(self.member).into_iter().for_each(|source| exchange.send(self.group[to], source));
                 }
-                if wards.contains(&self.group[from]) {
+                if primaries.contains(&self.group[from]) {
                     for target in regions(from) {
                         exchange.receive(self.group[from], target.dtype, target, 0.0);
                     }
@@ -61,7 +61,7 @@ impl Manager {
     /// Makes the trainer's notes so far its loop state at `serial`.
     pub(super) fn seal_loop_state(&mut self, serial: Serial) {
         let state = self.guard.drafts.get(&self.rank).cloned().unwrap_or_default();
-        self.remains.loops.insert((self.rank, serial), state);
+        self.retained.loops.insert((self.rank, serial), state);
         self.tell_guardians(&Kind::Seal(serial));
     }
 
@@ -78,7 +78,7 @@ impl Manager {
             }
             Kind::Seal(serial) => {
                 let state = self.guard.drafts.get(&from).cloned().unwrap_or_default();
-                self.remains.loops.insert((from, serial), state);
+                self.retained.loops.insert((from, serial), state);
                 self.send(from, Kind::Sealed);
             }
             Kind::Sealed => {
@@ -103,11 +103,11 @@ impl Manager {
 
     /// Takes the loop state that the trainer goes on from. The guardians may be new ones.
     pub(super) fn adopt_loop_state(&mut self, state: LoopState) {
-        let serial = self.remains.committed;
+        let serial = self.retained.committed;
         if serial > 0 {
             state.notes().for_each(|note| self.tell_guardians(&Kind::Note(note)));
             self.tell_guardians(&Kind::Seal(serial));
-            self.remains.loops.insert((self.rank, serial), state.clone());
+            self.retained.loops.insert((self.rank, serial), state.clone());
         }
         self.first_loop_state = Some(state);
         self.take_snapshot();

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use super::{Manager, Then, Wait, turns};
-use crate::cache::{Block, State};
+use crate::memory::cache::{Block, State};
+use crate::memory::pools::Pool;
 use crate::order::Kind;
-use crate::pools::Pool;
 use crate::{Answer, ChunkId, Error, Exchange, Field, IdSet, Pattern, Pins, Place, Region, Work};
 
 /// How many uses ahead chunks are fetched, room permitting.
@@ -209,7 +209,7 @@ impl Manager {
         let own = self.kept(chunk, Field::Working, &self.own_part(chunk));
         if let Some(place) = place.filter(|_| for_all && self.has_nccl()) {
             own.into_iter().for_each(|own| self.copy(Region::at(place, dtype, self.own_part(chunk)), own));
-            self.run(self.joint(Pattern::Gather, chunk, place, dtype), Then::Publish(chunk));
+            self.run(self.collective(Pattern::Gather, chunk, place, dtype), Then::Publish(chunk));
             return Ok(());
         }
         let mut exchange = Exchange::default();

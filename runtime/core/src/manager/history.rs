@@ -5,10 +5,10 @@
 use std::collections::BTreeSet;
 
 use super::{Action, Manager, Then, Wait};
+use crate::layout::table::{Share, WORD, words};
+use crate::memory::pins::MAX_SLAB_BYTES;
+use crate::memory::store::ALIGN_BYTES;
 use crate::order::Kind;
-use crate::pins::MAX_SLAB_BYTES;
-use crate::store::ALIGN_BYTES;
-use crate::table::{Share, WORD, words};
 use crate::{
     Answer, Batch, Buffer, Error, Exchange, INDEX_BYTES, Member, PUSHES, Rank, Region, Rows, SLOTS, TableId,
     TableLayout, TableSpec, Work,

@@ -1,7 +1,7 @@
 //! Takes a trainer's call to a meeting, and carries it out once every rank has made it.
 
 use super::{Action, Manager, Then, Wait};
-use crate::order::{Attendance, Kind, Minutes, Topic};
+use crate::order::{Attendance, Kind, Tally, Topic};
 use crate::{Answer, Buffer, Call, Error, IdSet, Parked, Started, TensorId, WINDOW_BYTES};
 
 #[derive(Debug)]
@@ -50,7 +50,7 @@ impl Manager {
         let choice = if let Call::Register(manifest) = &call { self.propose(manifest)? } else { None };
         let topic = Topic::Call(call);
         self.wait = Some(Wait::Meeting(Meeting { topic: topic.clone(), started, stage: Stage::Attending }));
-        self.bring(topic, Minutes { holdings, trace, pushes, choice, sum: 0.0 })
+        self.bring(topic, Tally { holdings, trace, pushes, choice, sum: 0.0 })
     }
 
     fn is_sound(&self, call: &Call, tensors: &IdSet) -> bool {
@@ -76,17 +76,17 @@ impl Manager {
         self.attend(Call::Exit, Vec::new())
     }
 
-    pub(super) fn meet(&mut self, minutes: &Minutes) -> Result<(), Error> {
+    pub(super) fn meet(&mut self, tally: &Tally) -> Result<(), Error> {
         let Some(Wait::Meeting(Meeting { topic: Topic::Call(call), stage, .. })) = &mut self.wait else {
             return Err(Error::BadMessage("a meeting that was not attended"));
         };
         match (std::mem::replace(stage, Stage::Finishing), call.clone()) {
-            (Stage::Attending, Call::Register(manifest)) => self.register(manifest, minutes.choice)?,
+            (Stage::Attending, Call::Register(manifest)) => self.register(manifest, tally.choice)?,
             (Stage::Attending, Call::Write { access, steps }) => self.write(&access, steps)?,
             (Stage::Attending, Call::Share(bytes)) => self.share(bytes),
             (Stage::Attending, Call::CreateTable(spec)) => self.create_table(spec)?,
             (Stage::Attending, Call::Flush(_)) => {
-                self.deliver_pushes(&minutes.pushes)?;
+                self.deliver_pushes(&tally.pushes)?;
                 std::mem::take(&mut self.tables.puts)
                     .into_iter()
                     .for_each(|put| self.run(put, Then::Nothing));
@@ -97,17 +97,17 @@ impl Manager {
             (Stage::Attending, call) => {
                 let is_step = matches!(call, Call::Step(_));
                 if is_step {
-                    self.deliver_pushes(&minutes.pushes)?;
-                    self.in_step = minutes.trace.is_some();
+                    self.deliver_pushes(&tally.pushes)?;
+                    self.in_step = tally.trace.is_some();
                     self.buffers.end_step(self.in_step);
                 }
-                let held = self.measure(&named_tensors(&call), &minutes.holdings, is_step)?;
+                let held = self.measure(&named_tensors(&call), &tally.holdings, is_step)?;
                 if let Some(Wait::Meeting(meeting)) = &mut self.wait {
                     meeting.stage = Stage::Summing(held);
                 }
             }
-            (Stage::Summing(held), Call::Clip { max_norm, .. }) => self.clip(&held, max_norm, minutes.sum),
-            (Stage::Summing(held), Call::Step(step)) => self.prepare_step(&step, &held, minutes.sum)?,
+            (Stage::Summing(held), Call::Clip { max_norm, .. }) => self.clip(&held, max_norm, tally.sum),
+            (Stage::Summing(held), Call::Step(step)) => self.prepare_step(&step, &held, tally.sum)?,
             _ => return Err(Error::BadMessage("a meeting that is already over")),
         }
         Ok(())
@@ -122,15 +122,15 @@ impl Manager {
             return Ok(());
         };
         let sum = self.own_squared_norm(&held.clone());
-        self.bring(Topic::Sum, Minutes { sum, ..Minutes::default() })
+        self.bring(Topic::Sum, Tally { sum, ..Tally::default() })
     }
 
-    fn bring(&mut self, topic: Topic, minutes: Minutes) -> Result<(), Error> {
+    fn bring(&mut self, topic: Topic, tally: Tally) -> Result<(), Error> {
         self.submit_once_guarded(Kind::Attend(Attendance {
             rank: self.rank,
             step: self.clock.step,
             topic,
-            minutes,
+            tally,
         }))
     }
 

@@ -22,18 +22,18 @@ use std::time::Duration;
 
 pub use resume::{Origin, neighbours};
 
-use crate::budget::Budget;
-use crate::cache::Cache;
-use crate::detour::Detour;
-use crate::forecast::Forecast;
-use crate::gradients::{Contribution, Sum};
-use crate::optimizer::LossScale;
+use crate::layout::packing::Packing;
+use crate::memory::budget::Budget;
+use crate::memory::cache::Cache;
+use crate::memory::forecast::Forecast;
+use crate::memory::pools::Pools;
 use crate::order::{Kind, Order, Output, Sequencer};
-use crate::packing::Packing;
-use crate::pools::Pools;
+use crate::update::gradients::{Contribution, Sum};
+use crate::update::optimizer::LossScale;
+use crate::work::detour::Detour;
 use crate::{
     Answer, Buffer, Call, Choice, ChunkId, Clock, Config, Error, Field, LoopState, Manifest, Member, Message,
-    OptimizerId, Parked, Pins, Place, Placement, Rank, Remains, Request, Role, SavedModel, Snapshot, Span,
+    OptimizerId, Parked, Pins, Place, Placement, Rank, Request, Retained, Role, SavedModel, Snapshot, Span,
     Stats, TensorId, Tier, Work,
 };
 
@@ -121,7 +121,7 @@ pub struct Manager {
     placement: Arc<Placement>,
     /// The members whose parts it keeps up to date, itself first.
     parts: Vec<Member>,
-    remains: Remains,
+    retained: Retained,
     commits: commit::Commits,
     guard: copies::Guard,
     /// What the trainer goes on from, once it is here.
@@ -191,7 +191,7 @@ impl Manager {
             rank,
             parts: placement.parts(rank),
             placement,
-            remains: Remains::default(),
+            retained: Retained::default(),
             commits: commit::Commits::default(),
             guard: copies::Guard::default(),
             first_loop_state: None,
@@ -362,7 +362,7 @@ impl Manager {
                 Output::Order(Order::Read(member, access)) => self.read(member, &access)?,
                 Output::Order(Order::Pull(member, batch)) => self.pull(member, &batch)?,
                 Output::Order(Order::Leave(member)) => self.leave(member)?,
-                Output::Order(Order::Meet(minutes)) => self.meet(&minutes)?,
+                Output::Order(Order::Meet(tally)) => self.meet(&tally)?,
                 Output::Parked(parked) => self.note_parked(parked),
                 Output::Urge(serial) => self.note_urge(serial)?,
                 Output::Agreed(serial) => self.order_commit(serial)?,
@@ -379,7 +379,7 @@ impl Manager {
             Some(Then::Publish(chunk)) => self.publish(chunk, pins),
             Some(Then::Release(place)) => self.release(place),
             Some(Then::Report(tensors)) => self.report(&tensors, measured)?,
-            Some(Then::Received(member)) => _ = self.remains.parts.insert(member),
+            Some(Then::Received(member)) => _ = self.retained.parts.insert(member),
             Some(Then::Pulled(offset)) => self.pulled(offset),
             Some(Then::Outdate(chunks, answer)) => {
                 chunks.into_iter().try_for_each(|chunk| self.outdate(chunk, pins))?;
@@ -393,7 +393,7 @@ impl Manager {
     fn ring(&mut self) -> Result<(), Error> {
         match (self.alarm.take_if(|alarm| *alarm <= self.now), &self.wait) {
             (Some(_), Some(Wait::Chunks(_))) => self.in_step = false,
-            (Some(_), Some(Wait::GradientBuffer(_))) => self.hurry()?,
+            (Some(_), Some(Wait::GradientBuffer(_))) => self.close_round_early()?,
             (Some(_), None) if !self.commits.held.is_empty() => self.urge_commit()?,
             _ => {}
         }
@@ -423,9 +423,9 @@ impl Manager {
     }
 
     fn enqueue(&mut self, work: Work, then: Then) {
-        if let Work::Joint(joint) = &work {
+        if let Work::CollectiveOp(op) = &work {
             self.stats.nccl_calls += 1;
-            self.stats.nccl_bytes += joint.array.bytes().len() as u64;
+            self.stats.nccl_bytes += op.array.bytes().len() as u64;
         }
         self.running.push_back(then);
         self.actions.push_back(Action::Run(work));

@@ -5,12 +5,12 @@
 
 use super::profile::Purpose;
 use super::{Manager, Then, Wait};
+use crate::layout::table::{WORD, words};
+use crate::memory::pools::Pool;
 use crate::order::Kind;
-use crate::pools::Pool;
-use crate::table::{WORD, words};
 use crate::{
-    Answer, Buffer, ChunkId, Combine, Dtype, Error, Exchange, Field, Joint, Pattern, Place, Region, Role,
-    Work,
+    Answer, Buffer, ChunkId, CollectiveOp, Combine, Dtype, Error, Exchange, Field, Pattern, Place, Region,
+    Role, Work,
 };
 
 impl Manager {
@@ -20,24 +20,34 @@ impl Manager {
     }
 
     /// A gather or reduce of the whole of `chunk`, which is at `place` in `dtype`.
-    pub(super) fn joint(&self, pattern: Pattern, chunk: ChunkId, place: Place, dtype: Dtype) -> Work {
+    pub(super) fn collective(&self, pattern: Pattern, chunk: ChunkId, place: Place, dtype: Dtype) -> Work {
         if self.group.len() == 1 {
             return Work::Combine(Vec::new());
         }
         let owner = self.packing.chunks[chunk].owner;
         let array = Region::at(place, dtype, 0..self.packing.padded_len(chunk));
-        Work::Joint(Joint { pattern, ranks: self.group.clone(), member: self.member, owner, array })
+        Work::CollectiveOp(CollectiveOp {
+            pattern,
+            ranks: self.group.clone(),
+            member: self.member,
+            owner,
+            array,
+        })
     }
 
     /// Sums the members' gradient buffers, and says where this rank's part of the sum is, and in which type.
-    pub(super) fn reduce_jointly(&mut self, chunk: ChunkId, place: Place) -> Result<(Place, Dtype), Error> {
+    pub(super) fn reduce_collectively(
+        &mut self,
+        chunk: ChunkId,
+        place: Place,
+    ) -> Result<(Place, Dtype), Error> {
         let (narrow, dtype) = (self.packing.chunks[chunk].dtype, self.dtype(chunk, Field::Gradient));
         let sums = if dtype == narrow { place } else { self.place_for_sums()? };
         if sums != place {
             let all = 0..self.packing.chunks[chunk].len;
             self.copy(Region::at(sums, dtype, all.clone()), Region::at(place, narrow, all));
         }
-        self.run(self.joint(Pattern::Reduce, chunk, sums, dtype), Then::Nothing);
+        self.run(self.collective(Pattern::Reduce, chunk, sums, dtype), Then::Nothing);
         Ok((sums, dtype))
     }
 
@@ -47,15 +57,15 @@ impl Manager {
         let grid = &self.config.grid;
         let (ranks, member) =
             (grid.group(self.rank, Role::Replicate), grid.index(self.rank, Role::Replicate));
-        let joint = Joint { pattern: Pattern::AllReduce, ranks, member, owner: None, array: () };
+        let op = CollectiveOp { pattern: Pattern::AllReduce, ranks, member, owner: None, array: () };
         if self.config.has_gpu {
             let sums = Region::at(self.place_for_sums()?, region.dtype, 0..region.range.len());
             self.copy(sums.clone(), region.clone());
-            self.run(Work::Joint(joint.of(sums.clone())), Then::Nothing);
+            self.run(Work::CollectiveOp(op.of(sums.clone())), Then::Nothing);
             self.copy(region.clone(), sums);
         } else {
-            let joint = joint.of(region.clone());
-            for exchange in joint.exchanges(region.dtype, region.range.len(), |range| region.slice(range)) {
+            let op = op.of(region.clone());
+            for exchange in op.exchanges(region.dtype, region.range.len(), |range| region.slice(range)) {
                 self.run(Work::Exchange(exchange), Then::Nothing);
             }
         }

@@ -108,13 +108,13 @@ fn elements_moved(work: &Work) -> Option<(Dtype, usize, usize)> {
                 distinct_elements(exchange.receives.iter().map(|receive| &receive.target)),
             ))
         }
-        Work::Joint(joint) => {
-            let (dtype, whole) = (joint.array.dtype, joint.array.range.len());
-            let part = match joint.owner {
-                Some(owner) => whole * usize::from(owner == joint.member),
-                None => whole / joint.ranks.len(),
+        Work::CollectiveOp(op) => {
+            let (dtype, whole) = (op.array.dtype, op.array.range.len());
+            let part = match op.owner {
+                Some(owner) => whole * usize::from(owner == op.member),
+                None => whole / op.ranks.len(),
             };
-            Some(match joint.pattern {
+            Some(match op.pattern {
                 Pattern::Gather => (dtype, part, whole),
                 Pattern::Reduce => (dtype, whole, part),
                 Pattern::AllReduce => (dtype, whole, whole),

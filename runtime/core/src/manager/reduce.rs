@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use super::{Manager, Then, Wait, turns};
+use crate::layout::packing::overlap;
+use crate::memory::pools::Pool;
 use crate::order::{Kind, Offer, Round};
-use crate::packing::overlap;
-use crate::pools::Pool;
 use crate::{Answer, ChunkId, Combine, Error, Exchange, Field, IdSet, Place, Region, TensorId, Work};
 
 /// How long a trainer that is out of buffers waits for a rank that may only be slow. Going on without it changes
@@ -23,13 +23,13 @@ pub(super) struct Buffers {
     /// Offered, in order, and not yet in a round.
     offered: VecDeque<(ChunkId, Place)>,
     reducing: usize,
-    hurried: bool,
+    with_deadline: bool,
     impatient: bool,
 }
 
 impl Buffers {
     pub fn end_step(&mut self, same_paths: bool) {
-        self.impatient = std::mem::take(&mut self.hurried) && !same_paths;
+        self.impatient = std::mem::take(&mut self.with_deadline) && !same_paths;
     }
 
     pub fn any_open(&self) -> bool {
@@ -71,10 +71,10 @@ impl Manager {
     }
 
     /// Gives up on the members that have not offered: they may be waiting for this one in `torch.distributed`.
-    pub(super) fn hurry(&mut self) -> Result<(), Error> {
-        self.buffers.hurried = true;
+    pub(super) fn close_round_early(&mut self) -> Result<(), Error> {
+        self.buffers.with_deadline = true;
         self.stats.deadlines += 1;
-        self.submit(Kind::Hurry)
+        self.submit(Kind::CloseRound)
     }
 
     pub(super) fn offer(&mut self, chunk: ChunkId, tensors: &IdSet) -> Result<(), Error> {
@@ -136,7 +136,7 @@ impl Manager {
     /// The whole buffer is summed, but only the tensors on offer are taken from it.
     fn reduce_on_gpus(&mut self, offer: &Offer) -> Result<(), Error> {
         let (chunk, place) = (offer.chunk, self.take_offered(offer)?);
-        let (sums, dtype) = self.reduce_jointly(chunk, place)?;
+        let (sums, dtype) = self.reduce_collectively(chunk, place)?;
         let mut combines = Vec::new();
         for tensor in self.still_wanted(offer) {
             let (keep, extent) = (self.sums[tensor].rewrite(), self.packing.tensors[tensor].extent());

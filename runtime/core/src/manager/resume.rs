@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::{Manager, Then};
+use crate::layout::table::words;
 use crate::order::Sequencer;
-use crate::table::words;
 use crate::{
-    Answer, Books, Buffer, Config, Contents, Error, Exchange, Field, LoopState, Manifest, Member, Placement,
-    Plan, Rank, Region, Remains, Transfer, WINDOW_BYTES, Work,
+    Answer, Buffer, Config, Contents, Error, Exchange, Field, LoopState, Manifest, Member, Metadata,
+    Placement, Plan, Rank, Region, Retained, Transfer, WINDOW_BYTES, Work,
 };
 
 /// Where a rank's state comes from.
@@ -16,8 +16,8 @@ use crate::{
 pub enum Origin<'a> {
     /// From its trainer, as training has yet to begin.
     Nothing,
-    /// From the sidecars' memory: its [settled](Remains::settle) remains, the plan, and its slice's books.
-    Memory(Remains, &'a Plan, &'a Books),
+    /// From the sidecars' memory: its [settled](Retained::settle) retained state, the plan, and its slice's metadata.
+    Memory(Retained, &'a Plan, &'a Metadata),
     /// From a checkpoint, through [`Work::Load`].
     Checkpoint(Contents, LoopState),
 }
@@ -43,7 +43,7 @@ impl Manager {
         let mut manager = Self::blank(config, rank, placement, buffers);
         match origin {
             Origin::Nothing => manager.start_afresh(LoopState::default()),
-            Origin::Memory(remains, plan, books) => manager.inherit(remains, plan, books)?,
+            Origin::Memory(retained, plan, metadata) => manager.inherit(retained, plan, metadata)?,
             Origin::Checkpoint(contents, loop_state) => {
                 manager.start_afresh(loop_state);
                 manager.open_checkpoint(contents)?;
@@ -55,52 +55,53 @@ impl Manager {
     }
 
     /// Ends the attempt. Any [`Action::Commit`](super::Action::Commit) that has not been polled must be done first.
-    pub fn into_remains(self) -> Remains {
-        self.remains
+    pub fn into_retained(self) -> Retained {
+        self.retained
     }
 
     pub(super) fn start_afresh(&mut self, loop_state: LoopState) {
         self.free_where(|_, _| true);
         self.allocate_window();
-        self.remains.parts = self.parts.iter().copied().collect();
+        self.retained.parts = self.parts.iter().copied().collect();
         self.adopt_loop_state(loop_state);
     }
 
-    fn inherit(&mut self, remains: Remains, plan: &Plan, books: &Books) -> Result<(), Error> {
-        self.remains = Remains { committed: plan.serial, voted: plan.serial, ..remains };
+    fn inherit(&mut self, retained: Retained, plan: &Plan, metadata: &Metadata) -> Result<(), Error> {
+        self.retained = Retained { committed: plan.serial, voted: plan.serial, ..retained };
         self.commits.serial = plan.serial;
         // What came after the commit goes: the trainer will do it again.
         self.free_where(|manager, buffer| match buffer {
             Buffer::State(chunk, field, member) => {
                 let meaning = if field == Field::Gradient { Field::Working } else { field };
-                !books.fields.contains(&(chunk, meaning)) || !manager.remains.parts.contains(&member)
+                !metadata.fields.contains(&(chunk, meaning)) || !manager.retained.parts.contains(&member)
             }
             Buffer::Table(table, member) => {
-                table >= books.tables.len() || !manager.remains.parts.contains(&member)
+                table >= metadata.tables.len() || !manager.retained.parts.contains(&member)
             }
             _ => true,
         });
         self.allocate_window();
-        for (manifest, &choice) in books.models.iter().zip(&books.choices) {
+        for (manifest, &choice) in metadata.models.iter().zip(&metadata.choices) {
             self.add_model(manifest.clone(), choice)?;
         }
-        books.tables.iter().try_for_each(|spec| self.add_table(spec.clone()))?;
-        if books.fields.iter().any(|&(chunk, _)| chunk >= self.packing.chunks.len())
-            || books.updates.keys().any(|&(_, tensor)| tensor >= self.packing.tensors.len())
+        metadata.tables.iter().try_for_each(|spec| self.add_table(spec.clone()))?;
+        if metadata.fields.iter().any(|&(chunk, _)| chunk >= self.packing.chunks.len())
+            || metadata.updates.keys().any(|&(_, tensor)| tensor >= self.packing.tensors.len())
         {
-            return Err(Error::BadMessage("books of no such chunk or tensor"));
+            return Err(Error::BadMessage("metadata of no such chunk or tensor"));
         }
-        books.fields.iter().for_each(|&(chunk, field)| _ = self.allocate(chunk, field));
-        (self.updates, self.loss_scale, self.clock) = (books.updates.clone(), books.loss_scale, books.clock);
-        self.remains.books = Some(books.clone());
+        metadata.fields.iter().for_each(|&(chunk, field)| _ = self.allocate(chunk, field));
+        (self.updates, self.loss_scale, self.clock) =
+            (metadata.updates.clone(), metadata.loss_scale, metadata.clock);
+        self.retained.metadata = Some(metadata.clone());
 
         let rank = self.rank;
         for transfer in plan.parts.iter().filter(|transfer| [transfer.from, transfer.to].contains(&rank)) {
             self.transfer(transfer);
         }
-        let mut own = self.remains.loop_state(rank).cloned();
+        let mut own = self.retained.loop_state(rank).cloned();
         for &Transfer { from, to, of } in &plan.loops {
-            let state = self.remains.loop_state(of).filter(|_| from == rank).cloned();
+            let state = self.retained.loop_state(of).filter(|_| from == rank).cloned();
             match state {
                 state if to == rank => own = state,
                 Some(state) => self.return_loop_state(to, &state),

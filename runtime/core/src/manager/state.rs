@@ -4,10 +4,10 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::{Action, Manager};
-use crate::budget::Budget;
-use crate::packing::overlap;
+use crate::layout::packing::overlap;
+use crate::memory::budget::Budget;
+use crate::memory::pools::Pool;
 use crate::planner::Planner;
-use crate::pools::Pool;
 use crate::{
     Answer, Buffer, Choice, ChunkId, ChunkStats, Dtype, Error, Field, Manifest, Member, Region, SlabId,
     Stats, TensorId, Tier, WINDOW, WINDOW_BYTES,

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::{Manager, Then};
-use crate::gradients::Holding;
+use crate::update::gradients::Holding;
 use crate::{
     Answer, Buffer, Dtype, Error, Field, IdSet, OptimizerId, Region, Role, Rule, Step, TensorId, Update, Work,
 };

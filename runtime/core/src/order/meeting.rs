@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::gradients::Holding;
+use crate::update::gradients::Holding;
 use crate::{Batch, Call, Choice, Error, Rank, Step};
 
 const EQUALLY_OFTEN: &str = "every rank must make these calls equally often and in the same order";
@@ -38,7 +38,7 @@ impl Topic {
 
 /// What ranks bring to a meeting and, once it is pooled, take away from it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Minutes {
+pub(crate) struct Tally {
     /// One for each tensor that the call names.
     pub holdings: Vec<Holding>,
     /// A digest of the order in which chunks were used, if it is the same for all.
@@ -58,7 +58,7 @@ pub(crate) struct Attendance {
     /// The steps taken so far, also for errors.
     pub step: u64,
     pub topic: Topic,
-    pub minutes: Minutes,
+    pub tally: Tally,
 }
 
 impl Attendance {
@@ -66,7 +66,7 @@ impl Attendance {
         if self.topic != other.topic {
             return Err(self.difference(&other));
         }
-        let (ours, theirs) = (&mut self.minutes, other.minutes);
+        let (ours, theirs) = (&mut self.tally, other.tally);
         ours.holdings.iter_mut().zip(&theirs.holdings).for_each(|(ours, theirs)| ours.merge(theirs));
         ours.trace = ours.trace.filter(|_| ours.trace == theirs.trace);
         ours.pushes.extend(theirs.pushes);
@@ -76,12 +76,7 @@ impl Attendance {
     }
 
     pub fn arrival(&self) -> Arrival {
-        Arrival {
-            rank: self.rank,
-            step: self.step,
-            doing: self.topic.describe().into(),
-            sum: self.minutes.sum,
-        }
+        Arrival { rank: self.rank, step: self.step, doing: self.topic.describe().into(), sum: self.tally.sum }
     }
 
     fn difference(&self, other: &Self) -> Error {

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::meeting::{Arrival, Attendance, Minutes};
+use super::meeting::{Arrival, Attendance, Tally};
 use crate::{Access, Batch, ChunkId, IdSet, Note, Parked, Serial, TensorId};
 
 /// A message between neighbours. It must arrive once, and in order.
@@ -16,7 +16,7 @@ pub(crate) enum Kind {
     /// Up: the next offer of each member below that has one.
     Offers(Round),
     /// Up: a member is out of gradient buffers, so go on without the ranks that are late.
-    Hurry,
+    CloseRound,
     /// Up: this member wants to read.
     Read(usize, Access),
     /// Up: this member wants rows.
@@ -63,7 +63,7 @@ pub(crate) enum Order {
     /// Use NCCL no more, since this member's trainer is about to exit.
     Leave(usize),
     /// Carry out the call that everyone made.
-    Meet(Minutes),
+    Meet(Tally),
 }
 
 /// Gradients that are ready to be reduced.

@@ -6,7 +6,7 @@
 //! - A *want* rises once the whole subtree shares it, or at once if it is urgent.
 //! - *Offers* rise in rounds. Round `k` holds the `k`th offer of every member that is not yet at the next
 //!   meeting, whichever chunk that is. So sums have one order whatever the timing, and a rank needs only one
-//!   gradient buffer to make progress. Only `Hurry` closes a round without a member.
+//!   gradient buffer to make progress. Only `CloseRound` closes a round without a member.
 //! - *Attendance* rises once the whole subtree attends, behind all of its offers.
 //! - A *vote* rises once the whole subtree has cast it, or a later one.
 
@@ -16,7 +16,7 @@ mod tree;
 
 use std::collections::{BTreeMap, VecDeque};
 
-pub(crate) use meeting::{Attendance, Minutes, Topic};
+pub(crate) use meeting::{Attendance, Tally, Topic};
 pub use message::Message;
 pub(crate) use message::{Kind, Offer, Order, Round};
 
@@ -57,8 +57,8 @@ pub(crate) struct Sequencer {
     sources: BTreeMap<Rank, Source>,
     attendances: BTreeMap<Rank, Attendance>,
     arrivals: BTreeMap<Rank, Arrival>,
-    /// This slice's minutes, while it waits for the other slices.
-    held: Option<Minutes>,
+    /// This slice's tally, while it waits for the other slices.
+    held: Option<Tally>,
     votes: BTreeMap<Rank, Serial>,
     voted: Serial,
     urged: Serial,
@@ -116,7 +116,7 @@ impl Sequencer {
                 source.late = false;
                 self.close_rounds();
             }
-            Kind::Hurry if in_group => self.hurry(),
+            Kind::CloseRound if in_group => self.close_round_early(),
             Kind::Attend(attendance) if in_group || self.slice.children.contains(&from) => {
                 self.attendances.insert(from, attendance);
                 self.close_rounds();
@@ -169,13 +169,13 @@ impl Sequencer {
         }
     }
 
-    fn hurry(&mut self) {
+    fn close_round_early(&mut self) {
         if self.sources.values().any(|source| !source.rounds.is_empty()) {
             self.sources.values_mut().for_each(|source| source.late |= source.rounds.is_empty());
             self.close_rounds();
         }
         if let Some(parent) = self.group.parent {
-            self.send(parent, Kind::Hurry);
+            self.send(parent, Kind::CloseRound);
         }
     }
 
@@ -206,10 +206,10 @@ impl Sequencer {
             Some(parent) => self.send(parent, Kind::Attend(attendance)),
             None if attendance.topic.spans_slices() => {
                 let arrival = attendance.arrival();
-                self.held = Some(attendance.minutes);
+                self.held = Some(attendance.tally);
                 self.arrive(self.rank, arrival)?;
             }
-            None => self.order(Order::Meet(attendance.minutes)),
+            None => self.order(Order::Meet(attendance.tally)),
         }
         Ok(())
     }
@@ -225,10 +225,10 @@ impl Sequencer {
     }
 
     fn release(&mut self, sum: f64) -> Result<(), Error> {
-        let minutes = self.held.take().ok_or(Error::BadMessage("a release from no meeting"))?;
+        let tally = self.held.take().ok_or(Error::BadMessage("a release from no meeting"))?;
         self.outputs
             .extend(self.job.children.iter().map(|&to| Output::Send(to, Message(Kind::Release(sum)))));
-        self.order(Order::Meet(Minutes { sum, ..minutes }));
+        self.order(Order::Meet(Tally { sum, ..tally }));
         Ok(())
     }
 

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::store::ALIGN_BYTES;
+use crate::memory::store::ALIGN_BYTES;
 use crate::{Config, Sizes};
 
 /// The sizes for one model, and why. Of two, the lesser takes less memory.

@@ -2,8 +2,8 @@
 
 use super::Planner;
 use super::choice::{CacheReason, Choice, ChunkReason};
-use crate::packing::Chunk;
-use crate::pools::{Pool, wanted_bytes};
+use crate::layout::packing::Chunk;
+use crate::memory::pools::{Pool, wanted_bytes};
 use crate::{ChunkId, Error, Manifest, Sizes};
 
 pub(super) struct Draft {

@@ -1,4 +1,4 @@
-//! Picks the sizes of chunks and cache for a model, by trying them on the manager's own books.
+//! Picks the sizes of chunks and cache for a model, by trying them on the manager's own metadata.
 //!
 //! Chunks decide which rank sums which element, and so the last bits of a result. So their size is picked without
 //! regard to the cache, the offload or the room, and gives way only if the model would not fit otherwise.
@@ -19,10 +19,10 @@ pub use replay::{Links, StepTraffic};
 
 use self::choice::{CacheReason, ChunkReason};
 use self::draft::Draft;
-use crate::budget::Budget;
-use crate::packing::{Chunk, Packing};
-use crate::pools::{Pool, Pools};
-use crate::store::ALIGN_BYTES;
+use crate::layout::packing::{Chunk, Packing};
+use crate::memory::budget::Budget;
+use crate::memory::pools::{Pool, Pools};
+use crate::memory::store::ALIGN_BYTES;
 use crate::{Buffer, Config, Error, Manifest, Offload, Room, TensorId, WINDOW, WINDOW_BYTES};
 
 /// How many sizes below the largest are replayed. Each is at least an eighth smaller than the last.

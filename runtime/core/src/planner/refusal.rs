@@ -1,8 +1,8 @@
 //! Says what a job needs, and what to change if it does not fit. Whatever is advised has been tried on the planner.
 
 use super::{Planner, Quantity};
-use crate::packing::Packing;
-use crate::pools::{Pool, Pools};
+use crate::layout::packing::Packing;
+use crate::memory::pools::{Pool, Pools};
 use crate::{Config, Error, IoPool, Manifest, Offload, Room, Tier};
 
 const MIB: usize = 1 << 20;

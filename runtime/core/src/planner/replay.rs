@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 
 use super::Planner;
-use crate::cache::{Block, Cache, State};
-use crate::forecast::Forecast;
-use crate::packing::Chunk;
-use crate::pools::{Pool, Pools};
+use crate::layout::packing::Chunk;
+use crate::memory::cache::{Block, Cache, State};
+use crate::memory::forecast::Forecast;
+use crate::memory::pools::{Pool, Pools};
 use crate::{ChunkId, Config, Role, TensorId};
 
 /// How fast ranks reach each other.

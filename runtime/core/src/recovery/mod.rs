@@ -1,12 +1,13 @@
 //! What outlives the trainers, and how a job goes on from it.
 //!
 //! An *attempt* is one life of the trainers, the links and the managers. However it ends, each rank is left with
-//! its [`Remains`]. From a [`Report`] of each, [`Plan`] picks the commit to go on from, and says who fetches what.
+//! its [`Retained`]. From a [`Report`] of each, [`Plan`] picks the commit to go on from, and says who fetches what.
 //!
 //! A step is a transaction in two phases. It is *prepared* once a rank has all that it needs to apply it alone,
 //! to its copies of other ranks' parts too. It *commits* once every rank has voted for it. So if any rank has
 //! committed, all the others can, whichever have died.
 
+pub(crate) mod contents;
 mod loop_state;
 mod placement;
 mod plan;
@@ -19,7 +20,7 @@ pub use placement::Placement;
 pub use plan::{Plan, Report, Transfer};
 use serde::{Deserialize, Serialize};
 
-use crate::optimizer::LossScale;
+use crate::update::optimizer::LossScale;
 use crate::{Choice, ChunkId, Clock, Field, Manifest, Member, OptimizerId, Rank, TableSpec, TensorId, Work};
 
 /// A transaction's number. An odd one is a step, and the even one after it is the end of its iteration.
@@ -27,7 +28,7 @@ pub type Serial = u64;
 
 /// All that gives a slice's buffers their meaning. Its ranks keep the same.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Books {
+pub struct Metadata {
     pub(crate) models: Vec<Arc<Manifest>>,
     /// The sizes of each. A new pod may have other room, and so must not choose again.
     pub(crate) choices: Vec<Choice>,
@@ -40,7 +41,7 @@ pub struct Books {
     pub(crate) clock: Clock,
 }
 
-impl Books {
+impl Metadata {
     /// How far training has come.
     pub fn clock(&self) -> Clock {
         Clock { loss_scale: self.loss_scale.value, ..self.clock }
@@ -55,15 +56,15 @@ pub(crate) struct Transaction {
     /// The parts that the work brings up to date.
     pub parts: BTreeSet<Member>,
     /// As they are after it.
-    pub books: Books,
+    pub metadata: Metadata,
 }
 
 /// What a rank keeps from one attempt to the next, besides its buffers.
 #[derive(Debug, Default)]
-pub struct Remains {
+pub struct Retained {
     pub(crate) committed: Serial,
     /// As of that commit.
-    pub(crate) books: Option<Books>,
+    pub(crate) metadata: Option<Metadata>,
     pub(crate) prepared: VecDeque<Transaction>,
     pub(crate) voted: Serial,
     /// The members whose parts it has in full.
@@ -72,7 +73,7 @@ pub struct Remains {
     pub(crate) loops: BTreeMap<(Rank, Serial), LoopState>,
 }
 
-impl Remains {
+impl Retained {
     /// What to tell the other ranks.
     pub fn report(&self) -> Report {
         Report {
@@ -84,8 +85,8 @@ impl Remains {
     }
 
     /// As of the last commit.
-    pub fn books(&self) -> Option<&Books> {
-        self.books.as_ref()
+    pub fn metadata(&self) -> Option<&Metadata> {
+        self.metadata.as_ref()
     }
 
     /// Goes forward or back to the plan's commit. Returns the work that must then be done, before anything else.
@@ -105,7 +106,7 @@ impl Remains {
         let mut work = Vec::new();
         while let Some(transaction) = self.prepared.pop_front_if(|next| next.serial <= serial) {
             work.extend(transaction.work);
-            (self.parts, self.books) = (transaction.parts, Some(transaction.books));
+            (self.parts, self.metadata) = (transaction.parts, Some(transaction.metadata));
         }
         self.committed = serial;
         self.loops.retain(|&(_, kept), _| kept >= step_of(serial));

@@ -9,7 +9,7 @@ pub struct Placement {
     /// For each rank, the members of its group that keep a copy of its part.
     holders: Vec<Vec<Rank>>,
     /// For each rank, those whose part it keeps a copy of.
-    wards: Vec<Vec<Rank>>,
+    primaries: Vec<Vec<Rank>>,
     /// For each rank, a replica in another pod. It has the same part already, and so lacks only the loop state.
     twins: Vec<Option<Rank>>,
 }
@@ -22,17 +22,17 @@ impl Placement {
         let world = grid.world_size();
         let pod = |rank: Rank| rank * nodes.len() / world;
         let is_beside = |a, b| nodes[pod(a)] == nodes[pod(b)];
-        let (mut holders, mut wards) = (vec![Vec::new(); world], vec![Vec::new(); world]);
+        let (mut holders, mut primaries) = (vec![Vec::new(); world], vec![Vec::new(); world]);
         for group in lines(grid, Role::Shard) {
             for (at, &rank) in (0..copies).flat_map(|_| group.iter().enumerate()) {
                 let kept_by = || holders[rank].iter().copied().chain([rank]);
                 let others = after(&group, at).filter(|&other| kept_by().all(|by| pod(by) != pod(other)));
                 let best = others.min_by_key(|&other| {
-                    let load = wards[other].len();
+                    let load = primaries[other].len();
                     (load >= 2 * copies, kept_by().any(|by| is_beside(by, other)), load)
                 });
                 holders[rank].extend(best);
-                best.inspect(|&holder| wards[holder].push(rank));
+                best.inspect(|&holder| primaries[holder].push(rank));
             }
         }
         let mut twins = vec![None; world];
@@ -42,7 +42,7 @@ impl Placement {
                 twins[rank] = others.min_by_key(|&other| is_beside(rank, other));
             }
         }
-        Self { grid: grid.clone(), holders, wards, twins }
+        Self { grid: grid.clone(), holders, primaries, twins }
     }
 
     /// Whether the loss of any one pod leaves all of the state.
@@ -54,13 +54,13 @@ impl Placement {
         &self.holders[rank]
     }
 
-    pub(crate) fn wards(&self, rank: Rank) -> &[Rank] {
-        &self.wards[rank]
+    pub(crate) fn primaries(&self, rank: Rank) -> &[Rank] {
+        &self.primaries[rank]
     }
 
     /// The members whose parts `rank` keeps, itself first.
     pub(crate) fn parts(&self, rank: Rank) -> Vec<Member> {
-        [rank].iter().chain(&self.wards[rank]).map(|&kept| self.grid.index(kept, Role::Shard)).collect()
+        [rank].iter().chain(&self.primaries[rank]).map(|&kept| self.grid.index(kept, Role::Shard)).collect()
     }
 
     /// The ranks that keep the loop state of `rank`.

@@ -32,8 +32,8 @@ pub struct Transfer {
 pub struct Plan {
     /// The commit, or zero if there has been none.
     pub serial: Serial,
-    /// For each slice, a rank that has its books.
-    pub bookkeepers: Vec<Rank>,
+    /// For each slice, a rank that has its metadata.
+    pub metadata_holders: Vec<Rank>,
     /// The parts to send, in this order.
     pub parts: Vec<Transfer>,
     /// The loop states to send. A rank whose own is gone gets another's.
@@ -61,18 +61,18 @@ impl Plan {
                 loops.entry(of).and_modify(|best| *best = candidate.max(*best)).or_insert(candidate);
             }
         }
-        let mut bookkeepers = BTreeMap::new();
+        let mut metadata_holders = BTreeMap::new();
         for to in 0..reports.len() {
             for of in placement.parts(to) {
                 let from = if has_part(to, of) { to } else { *parts.get(&(slice(to), of)).ok_or(to)? };
-                bookkeepers.entry(slice(to)).or_insert(from);
+                metadata_holders.entry(slice(to)).or_insert(from);
                 plan.parts.extend((from != to).then_some(Transfer { from, to, of }));
             }
             let borrowed = || loops.iter().find(|(of, _)| **of < reports.len() && slice(**of) == slice(to));
             let (&of, &(_, _, from)) = loops.get_key_value(&to).or_else(borrowed).ok_or(to)?;
             plan.loops.extend((from != to || of != to).then_some(Transfer { from, to, of }));
         }
-        plan.bookkeepers = bookkeepers.into_values().collect();
+        plan.metadata_holders = metadata_holders.into_values().collect();
         Ok(plan)
     }
 }

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use shardkeep_core::{
-    Buffer, Clock, Config, Grid, IdSet, Joint, OptimizerId, Rank, Region, Role, Rule, Step, TensorId, Tier,
-    Work,
+    Buffer, Clock, CollectiveOp, Config, Grid, IdSet, OptimizerId, Rank, Region, Role, Rule, Step, TensorId,
+    Tier, Work,
 };
 
 use crate::program::{Op, pattern};
@@ -22,7 +22,7 @@ pub fn assert_apart<'a>(rank: Rank, work: &Work, in_use: impl Iterator<Item = &'
         Work::Combine(combines) => {
             combines.iter().flat_map(|combine| [&combine.target, &combine.source]).collect()
         }
-        Work::Joint(joint) => vec![&joint.array],
+        Work::CollectiveOp(op) => vec![&op.array],
         _ => return,
     };
     for used in in_use {
@@ -41,7 +41,7 @@ pub fn assert_tiers(work: &Work, config: &Config) {
             assert!(exchange.sends.iter().all(|send| config.tier(send.source.buffer) == Tier::Host));
             assert!(exchange.receives.iter().all(|receive| config.tier(receive.target.buffer) == Tier::Host));
         }
-        Work::Joint(Joint { array: Region { buffer, .. }, .. }) => {
+        Work::CollectiveOp(CollectiveOp { array: Region { buffer, .. }, .. }) => {
             assert!(matches!(buffer, Buffer::Slab(_)) && config.tier(*buffer) == Tier::Gpu);
         }
         _ => {}

@@ -4,7 +4,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use shardkeep_core::{Buffer, Combine, Dtype, Exchange, Joint, Rank, Region, Rule, Update, Work};
+use shardkeep_core::{Buffer, CollectiveOp, Combine, Dtype, Exchange, Rank, Region, Rule, Update, Work};
 
 /// One cell for every two bytes. An element is in its first cell.
 #[derive(Default)]
@@ -69,7 +69,7 @@ pub struct Device {
     pub queue: VecDeque<Work>,
     /// Which of them must be done whatever happens.
     pub are_commits: VecDeque<bool>,
-    /// How many of its exchanges are done, if it is a joint.
+    /// How many of its exchanges are done, if it is a collective operation.
     stage: usize,
     sent: usize,
     received: usize,
@@ -93,8 +93,8 @@ impl Device {
         let mut is_done = true;
         match &work {
             Work::Exchange(exchange) => is_done = self.exchange(rank, exchange, wires),
-            Work::Joint(joint @ Joint { array, .. }) => {
-                let exchanges = joint.exchanges(array.dtype, array.range.len(), |range| array.slice(range));
+            Work::CollectiveOp(op @ CollectiveOp { array, .. }) => {
+                let exchanges = op.exchanges(array.dtype, array.range.len(), |range| array.slice(range));
                 while self.stage < exchanges.len() && self.exchange(rank, &exchanges[self.stage], wires) {
                     self.stage += 1;
                 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use shardkeep_core::{
-    Action, Answer, Config, Error, Event, Manager, Origin, Pins, Placement, Plan, Rank, Remains, Request,
+    Action, Answer, Config, Error, Event, Manager, Origin, Pins, Placement, Plan, Rank, Request, Retained,
     Role, Room, Stats, Work, neighbours,
 };
 
@@ -169,25 +169,29 @@ impl World {
             .max();
 
         let mut left: Vec<_> =
-            self.nodes.drain(..).map(|node| (node.manager.into_remains(), node.device)).collect();
-        left.resize_with(job.programs.len(), <(Remains, Device)>::default);
+            self.nodes.drain(..).map(|node| (node.manager.into_retained(), node.device)).collect();
+        left.resize_with(job.programs.len(), <(Retained, Device)>::default);
         lost.inspect(|&rank| left[rank] = Default::default());
         let plan =
-            Plan::new(&self.placement, &Vec::from_iter(left.iter().map(|(remains, _)| remains.report())))
+            Plan::new(&self.placement, &Vec::from_iter(left.iter().map(|(retained, _)| retained.report())))
                 .expect("a copy");
-        left.iter_mut().for_each(|(remains, device)| device.finish(remains.settle(&plan)));
-        let books: Vec<_> =
-            plan.bookkeepers.iter().map(|&rank| left[rank].0.books().expect("books").clone()).collect();
+        left.iter_mut().for_each(|(retained, device)| device.finish(retained.settle(&plan)));
+        let metadata: Vec<_> = plan
+            .metadata_holders
+            .iter()
+            .map(|&rank| left[rank].0.metadata().expect("metadata").clone())
+            .collect();
         assert!(
-            committed <= Some(books.first().map_or(0, |books| books.clock().step)),
+            committed <= Some(metadata.first().map_or(0, |metadata| metadata.clock().step)),
             "a committed step is lost"
         );
 
         self.reference.rewind(plan.serial.div_ceil(2) as usize);
         (self.agenda, self.wires, self.in_barrier) = (BTreeMap::new(), Wires::new(self.rng.bool()), 0);
-        for (rank, (remains, mut device)) in left.into_iter().enumerate() {
-            let books = books.get(self.config.grid.index(rank, Role::Model));
-            let origin = books.map_or(Origin::Nothing, |books| Origin::Memory(remains, &plan, books));
+        for (rank, (retained, mut device)) in left.into_iter().enumerate() {
+            let metadata = metadata.get(self.config.grid.index(rank, Role::Model));
+            let origin =
+                metadata.map_or(Origin::Nothing, |metadata| Origin::Memory(retained, &plan, metadata));
             let room = self.cramped.filter(|cramped| cramped.0 == rank).map_or(Room::ANY, |(_, room)| room);
             let manager = Manager::resume(
                 Config { room, ..self.config.clone() },
@@ -310,7 +314,7 @@ impl World {
         *has_device_turn = false;
         device.queue.front().inspect(|work| assert_apart(rank, work, trainer.in_use()));
         assert!(
-            !(trainer.has_left && matches!(device.queue.front(), Some(Work::Joint(_)))),
+            !(trainer.has_left && matches!(device.queue.front(), Some(Work::CollectiveOp(_)))),
             "nobody can launch it"
         );
         if let Some(measured) = device.advance(rank, &mut self.wires) {

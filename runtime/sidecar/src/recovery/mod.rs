@@ -6,7 +6,7 @@
 //!    └── a pod is lost ───┴──────────────────────────────────────────────────────────┘
 //! ```
 //!
-//! Whatever goes wrong, all links and managers are thrown away, and only each rank's remains are carried over. So a
+//! Whatever goes wrong, all links and managers are thrown away, and only each rank's retained state are carried over. So a
 //! crashed trainer, a lost pod and a suspension are one mechanism.
 
 mod council;
@@ -160,7 +160,7 @@ impl<'a, D: Backend> Supervisor<'a, D> {
                 setback: state.setback.take(),
                 is_leaving: state.interruption.is_some(),
                 record: self.record.clone(),
-                ranks: self.seats.iter().map(|seat| seat.remains.report()).collect(),
+                ranks: self.seats.iter().map(|seat| seat.retained.report()).collect(),
                 chair: (self.pod.index() == 0).then(|| (state.policy.clone(), verdict::unix_millis())),
             }
         });

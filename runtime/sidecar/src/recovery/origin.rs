@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use shardkeep_checkpoint::{self as checkpoint, Checkpoint, Name};
-use shardkeep_core::{Books, LoopState, Origin, Plan, Rank, Remains, Role};
+use shardkeep_core::{LoopState, Metadata, Origin, Plan, Rank, Retained, Role};
 use shardkeep_pod::{Failure, reason};
 
 use super::{Halt, Sitting, Supervisor};
@@ -15,15 +15,15 @@ use crate::pod::{Pod, runtime_failure};
 /// Where the state of all ranks comes from.
 pub(crate) enum Source {
     Nothing,
-    /// With the books of each slice.
-    Memory(Plan, Vec<Books>),
+    /// With the metadata of each slice.
+    Memory(Plan, Vec<Metadata>),
     Checkpoint(Arc<Checkpoint>),
 }
 
 impl Source {
     pub fn plan(&self) -> &Plan {
         static EMPTY: Plan =
-            Plan { serial: 0, bookkeepers: Vec::new(), parts: Vec::new(), loops: Vec::new() };
+            Plan { serial: 0, metadata_holders: Vec::new(), parts: Vec::new(), loops: Vec::new() };
         if let Self::Memory(plan, _) = self { plan } else { &EMPTY }
     }
 
@@ -31,18 +31,18 @@ impl Source {
     pub fn steps(&self) -> (u64, u64) {
         match self {
             Self::Nothing => (0, 0),
-            Self::Memory(_, books) => (books[0].clock().step, books[0].clock().skipped_steps),
+            Self::Memory(_, metadata) => (metadata[0].clock().step, metadata[0].clock().skipped_steps),
             Self::Checkpoint(checkpoint) => {
                 (checkpoint.name.step, checkpoint.manifest.slices[0].contents.skipped_steps)
             }
         }
     }
 
-    pub fn origin(&self, pod: &Pod, rank: Rank, remains: Remains) -> Result<Origin<'_>, Failure> {
+    pub fn origin(&self, pod: &Pod, rank: Rank, retained: Retained) -> Result<Origin<'_>, Failure> {
         let (slice, data_rank) = (pod.config.grid.index(rank, Role::Model), pod.config.grid.data_rank(rank));
         Ok(match self {
             Self::Nothing => Origin::Nothing,
-            Self::Memory(plan, books) => Origin::Memory(remains, plan, &books[slice]),
+            Self::Memory(plan, metadata) => Origin::Memory(retained, plan, &metadata[slice]),
             Self::Checkpoint(checkpoint) => {
                 let bytes = checkpoint.loop_state(slice, data_rank).map_err(unusable)?;
                 Origin::Checkpoint(
@@ -61,18 +61,18 @@ impl<D: Backend> Supervisor<'_, D> {
         for (seat, rank) in self.seats.iter_mut().zip(self.pod.ranks.clone()) {
             seat.settle(&plan)
                 .map_err(|error| Halt::Fail(runtime_failure(format!("on rank {rank}, {error}"))))?;
-            let slice = plan.bookkeepers.iter().position(|&keeper| keeper == rank);
-            kept.extend(slice.zip(seat.remains.books().cloned()));
+            let slice = plan.metadata_holders.iter().position(|&keeper| keeper == rank);
+            kept.extend(slice.zip(seat.retained.metadata().cloned()));
         }
-        let mut books = sitting.council.poll(&kept)?.concat();
-        books.sort_by_key(|(slice, _)| *slice);
-        if books.len() != plan.bookkeepers.len() {
+        let mut metadata = sitting.council.poll(&kept)?.concat();
+        metadata.sort_by_key(|(slice, _)| *slice);
+        if metadata.len() != plan.metadata_holders.len() {
             return Err(Halt::Fail(runtime_failure(
-                "a sidecar has state but no books; this is a bug in shardkeep".into(),
+                "a sidecar has state but no metadata; this is a bug in shardkeep".into(),
             )));
         }
         self.pod.change(|state| state.has_unsaved = true);
-        Ok(Source::Memory(plan, books.into_iter().map(|(_, books)| books).collect()))
+        Ok(Source::Memory(plan, metadata.into_iter().map(|(_, metadata)| metadata).collect()))
     }
 
     /// There is no commit in memory, or the part of the rank `lost` is missing from it.

@@ -1,9 +1,9 @@
 //! The memory that a rank shares with its trainer, by purpose.
 
-use crate::outbox::MAX_OPEN;
-use crate::packing::Chunk;
-use crate::pins::{MAX_SLAB_BYTES, MAX_SLABS};
-use crate::store::BufferStore;
+use crate::layout::packing::Chunk;
+use crate::memory::pins::{MAX_SLAB_BYTES, MAX_SLABS};
+use crate::memory::store::BufferStore;
+use crate::update::outbox::MAX_OPEN;
 use crate::{Config, Error, PUSHES, Place, Sizes, SlabId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::pools::Pool;
-use crate::store::ALIGN_BYTES;
+use crate::memory::pools::Pool;
+use crate::memory::store::ALIGN_BYTES;
 use crate::{ChunkId, Config, Dtype, Error, Field, Layout, Member, Role, TensorId, TensorSpec};
 
 /// The most chunks in a job: the size of the pin table.

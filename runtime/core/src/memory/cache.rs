@@ -4,8 +4,8 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
 use std::iter;
 
-use crate::forecast::Forecast;
-use crate::pools::Pool;
+use crate::memory::forecast::Forecast;
+use crate::memory::pools::Pool;
 use crate::{ChunkId, Place};
 
 /// The life of a chunk that has a block: `Wanted → (Urged →) Loading → Ready`, and then it is evicted.

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use shardkeep_collective::nccl::{self, NcclCollective};
 use shardkeep_collective::{Collective, Error, HostCollective, Link};
-use shardkeep_core::{Dtype, IoPool, Joint, Pattern, Rank};
+use shardkeep_core::{CollectiveOp, Dtype, IoPool, Pattern, Rank};
 use shardkeep_device::cpu::{self, Cpu};
 use shardkeep_device::cuda::Cuda;
 use shardkeep_device::{Array, Device};
@@ -60,8 +60,8 @@ impl Gpu {
         trainer
     }
 
-    fn run(&mut self, joint: Joint<(Dtype, usize)>) -> Result<Vec<f32>, Error> {
-        run(&self.cuda, &mut self.nccl, joint, &mut self.arrays)
+    fn run(&mut self, op: CollectiveOp<(Dtype, usize)>) -> Result<Vec<f32>, Error> {
+        run(&self.cuda, &mut self.nccl, op, &mut self.arrays)
     }
 }
 
@@ -70,45 +70,54 @@ fn value(member: usize, at: usize) -> f32 {
     (at % 11 + 10 * member) as f32
 }
 
-fn joint(pattern: Pattern, member: usize, owner: Option<usize>, dtype: Dtype) -> Joint<(Dtype, usize)> {
-    Joint { pattern, ranks: (0..RANKS).collect(), member, owner, array: (dtype, RANKS * PART) }
+fn operation(
+    pattern: Pattern,
+    member: usize,
+    owner: Option<usize>,
+    dtype: Dtype,
+) -> CollectiveOp<(Dtype, usize)> {
+    CollectiveOp { pattern, ranks: (0..RANKS).collect(), member, owner, array: (dtype, RANKS * PART) }
 }
 
 /// What the array holds afterwards.
 fn run<D: Device>(
     device: &D,
     collective: &mut impl Collective<D>,
-    joint: Joint<(Dtype, usize)>,
+    op: CollectiveOp<(Dtype, usize)>,
     kept: &mut Vec<Array<D::Memory>>,
 ) -> Result<Vec<f32>, Error> {
-    let (dtype, len) = joint.array;
+    let (dtype, len) = op.array;
     let host = Array { memory: Arc::new(cpu::Memory::private(4 * len)?), dtype: Dtype::Fp32, range: 0..len };
-    let bytes: Vec<_> = (0..len).flat_map(|at| value(joint.member, at).to_ne_bytes()).collect();
+    let bytes: Vec<_> = (0..len).flat_map(|at| value(op.member, at).to_ne_bytes()).collect();
     host.write()?.copy_from_slice(&bytes);
     let array = Array { memory: Arc::new(device.share(8 * len)?.0), dtype, range: 32..32 + len };
     let adopted = host.within(device.adopt(host.memory.clone()));
     kept.push(array.clone());
     device.combine(&array, &adopted, 0.0)?;
     device.finish()?;
-    collective.joint(&joint.of(array.clone()))?;
+    collective.collective(&op.of(array.clone()))?;
     device.combine(&adopted, &array, 0.0)?;
     Ok(host.read()?.as_chunks().0.iter().map(|&bytes| f32::from_ne_bytes(bytes)).collect())
 }
 
-fn check_every_pattern(member: usize, mut run: impl FnMut(Joint<(Dtype, usize)>) -> Result<Vec<f32>, Error>) {
+fn check_every_pattern(
+    member: usize,
+    mut run: impl FnMut(CollectiveOp<(Dtype, usize)>) -> Result<Vec<f32>, Error>,
+) {
     let sum = |at| (0..RANKS).map(|member| value(member, at)).sum::<f32>();
     for dtype in [Dtype::Fp32, Dtype::Bf16, Dtype::Fp16] {
         for owner in [None, Some(1)] {
             let keeper = |at| owner.unwrap_or(at / PART);
-            let gathered = run(joint(Pattern::Gather, member, owner, dtype)).unwrap();
+            let gathered = run(operation(Pattern::Gather, member, owner, dtype)).unwrap();
             assert_eq!(gathered, (0..RANKS * PART).map(|at| value(keeper(at), at)).collect::<Vec<_>>());
-            let reduced = run(joint(Pattern::Reduce, member, owner, dtype)).unwrap();
+            let reduced = run(operation(Pattern::Reduce, member, owner, dtype)).unwrap();
             assert!(
                 (0..RANKS * PART).all(|at| keeper(at) != member || reduced[at] == sum(at)),
                 "{reduced:?}"
             );
         }
-        let uneven = Joint { array: (dtype, 41), ..joint(Pattern::AllReduce, member, None, dtype) };
+        let uneven =
+            CollectiveOp { array: (dtype, 41), ..collective(Pattern::AllReduce, member, None, dtype) };
         assert_eq!(run(uneven).unwrap(), (0..41).map(sum).collect::<Vec<_>>());
     }
 }
@@ -116,7 +125,7 @@ fn check_every_pattern(member: usize, mut run: impl FnMut(Joint<(Dtype, usize)>)
 #[test]
 fn every_pattern_on_the_cpu() {
     on_ranks(|rank, mut host| {
-        check_every_pattern(rank, |joint| run(&Cpu::default(), &mut host, joint, &mut Vec::new()))
+        check_every_pattern(rank, |op| run(&Cpu::default(), &mut host, op, &mut Vec::new()))
     });
 }
 
@@ -126,7 +135,7 @@ fn every_pattern_on_cuda() {
     on_ranks(|rank, host| {
         let mut gpu = Gpu::new(rank, host);
         gpu.attach_trainer(LONG_ENOUGH);
-        check_every_pattern(rank, |joint| gpu.run(joint));
+        check_every_pattern(rank, |op| gpu.run(op));
     });
 }
 
@@ -134,11 +143,11 @@ fn every_pattern_on_cuda() {
 #[ignore = "needs a CUDA driver"]
 fn a_mismatch_fails_and_the_next_trainers_get_new_communicators() {
     on_ranks(|rank, host| {
-        let (mut gpu, usual) = (Gpu::new(rank, host), joint(Pattern::Gather, rank, None, Dtype::Bf16));
+        let (mut gpu, usual) = (Gpu::new(rank, host), operation(Pattern::Gather, rank, None, Dtype::Bf16));
         for odd in [
-            Joint { pattern: Pattern::Reduce, ..usual.clone() },
-            Joint { array: (Dtype::Bf16, 2 * RANKS * PART), ..usual.clone() },
-            Joint { array: (Dtype::Fp16, RANKS * PART), ..usual.clone() },
+            CollectiveOp { pattern: Pattern::Reduce, ..usual.clone() },
+            CollectiveOp { array: (Dtype::Bf16, 2 * RANKS * PART), ..usual.clone() },
+            CollectiveOp { array: (Dtype::Fp16, RANKS * PART), ..usual.clone() },
         ] {
             gpu.attach_trainer(LONG_ENOUGH);
             gpu.run(usual.clone()).unwrap();
@@ -152,7 +161,7 @@ fn a_mismatch_fails_and_the_next_trainers_get_new_communicators() {
 #[ignore = "needs a CUDA driver"]
 fn a_trainer_that_dies_fails_every_rank() {
     let errors = on_ranks(|rank, host| {
-        let (mut gpu, gather) = (Gpu::new(rank, host), joint(Pattern::Gather, rank, None, Dtype::Fp32));
+        let (mut gpu, gather) = (Gpu::new(rank, host), operation(Pattern::Gather, rank, None, Dtype::Fp32));
         let trainer = gpu.attach_trainer(LONG_ENOUGH);
         gpu.run(gather.clone()).unwrap();
         if rank == 2 {
@@ -169,11 +178,11 @@ fn a_trainer_that_dies_fails_every_rank() {
 fn a_peer_that_never_comes_ends_at_the_deadline() {
     let all_done = Barrier::new(RANKS);
     let errors = on_ranks(|rank, host| {
-        let (mut gpu, gather) = (Gpu::new(rank, host), joint(Pattern::Gather, rank, None, Dtype::Fp32));
+        let (mut gpu, gather) = (Gpu::new(rank, host), operation(Pattern::Gather, rank, None, Dtype::Fp32));
         gpu.attach_trainer(Duration::from_millis(50));
         // The first member relays the id, and the others take it for a group that never forms.
         let ranks = if rank == 0 { vec![0, 1, 2] } else { vec![0, 1, 2, 3, 4, 5] };
-        let error = gpu.run(Joint { ranks, ..gather }).unwrap_err();
+        let error = gpu.run(CollectiveOp { ranks, ..gather }).unwrap_err();
         all_done.wait();
         error.to_string()
     });

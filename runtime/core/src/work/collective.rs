@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+use crate::layout::packing::split;
 use crate::manager::turns;
-use crate::packing::split;
 use crate::{Dtype, Exchange, Incoming, Outgoing, Rank, Region};
 
 /// What becomes of an array of which each member has a part.
@@ -21,7 +21,7 @@ pub enum Pattern {
 
 /// One member's share of such a movement.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Joint<R = Region> {
+pub struct CollectiveOp<R = Region> {
     /// What happens.
     pub pattern: Pattern,
     /// The members, in order.
@@ -34,10 +34,10 @@ pub struct Joint<R = Region> {
     pub array: R,
 }
 
-impl<R> Joint<R> {
+impl<R> CollectiveOp<R> {
     /// The same movement of another array.
-    pub fn of<S>(&self, array: S) -> Joint<S> {
-        Joint {
+    pub fn of<S>(&self, array: S) -> CollectiveOp<S> {
+        CollectiveOp {
             pattern: self.pattern,
             ranks: self.ranks.clone(),
             member: self.member,

@@ -1,6 +1,6 @@
 //! Leads an exchange through scratch memory where it would touch a GPU or the disk.
 
-use crate::store::ALIGN_BYTES;
+use crate::memory::store::ALIGN_BYTES;
 use crate::{Buffer, Combine, Dtype, Exchange, Region};
 
 /// What must happen around an exchange that touches only the host's memory.

@@ -13,7 +13,7 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
-use crate::store::ALIGN_BYTES;
+use crate::memory::store::ALIGN_BYTES;
 use crate::{ChunkId, Place};
 
 const RESIDENT: u64 = 1 << 63;

@@ -1,10 +1,14 @@
 //! What the manager asks a device to do. Work runs one item at a time, in the order given.
 
+pub(crate) mod collective;
+pub(crate) mod detour;
+pub(crate) mod span;
+
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{ChunkId, Dtype, Joint, Member, OptimizerId, Piece, Place, Rank, Rule, SlabId, TableId};
+use crate::{ChunkId, CollectiveOp, Dtype, Member, OptimizerId, Piece, Place, Rank, Rule, SlabId, TableId};
 
 /// One of the arrays that a rank keeps for its part of a chunk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -220,7 +224,7 @@ pub enum Work {
     /// Moves elements between the host memories of ranks.
     Exchange(Exchange),
     /// Moves elements between the GPUs of a whole group, within a slab.
-    Joint(Joint),
+    CollectiveOp(CollectiveOp),
     /// Moves elements within this rank, in order.
     Combine(Vec<Combine>),
     /// Copies rows out of a table.
@@ -248,7 +252,7 @@ impl Work {
             Self::Exchange(exchange) => exchange.receives.iter().any(|receive| is_state(&receive.target)),
             Self::Combine(combines) => combines.iter().any(|combine| is_state(&combine.target)),
             Self::Put(_) | Self::Update(_) | Self::Load(_) => true,
-            Self::Joint(_) | Self::Take(_) | Self::Scale(_) | Self::Measure(_) => false,
+            Self::CollectiveOp(_) | Self::Take(_) | Self::Scale(_) | Self::Measure(_) => false,
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The books on each tensor's gradient: who has contributed, and what the sum is still to be multiplied by.
+//! The metadata on each tensor's gradient: who has contributed, and what the sum is still to be multiplied by.
 //!
 //! Ranks call `zero_grad()` at different moments, while their gradients are already mixed in one sum. So each
 //! rank counts its discards of a tensor, its *epoch*, and stamps its offers with it. A sum belongs to the highest
@@ -69,7 +69,7 @@ impl Contribution {
     }
 }
 
-/// The group's sum of one tensor's gradients. Every member keeps the same books, for its own part.
+/// The group's sum of one tensor's gradients. Every member keeps the same metadata, for its own part.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Sum {
     pub epoch: u32,

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::store::ALIGN_BYTES;
+use crate::memory::store::ALIGN_BYTES;
 use crate::{Buffer, Dtype, Region, TableId};
 
 /// Rows and their numbers are only ever copied, so they travel as 16-bit words of any type.

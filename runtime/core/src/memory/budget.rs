@@ -1,9 +1,9 @@
 //! What a rank needs of its sidecar's GPUs, memory and disk.
 
-use crate::packing::{Chunk, Packing};
+use crate::layout::packing::{Chunk, Packing};
 use crate::{Buffer, ChunkId, Config, Field, Member, Offload, PUSHES, Role, Tier, WINDOW_BYTES};
 
-/// What a rank needs beyond its buffers: code, stacks, sockets and books.
+/// What a rank needs beyond its buffers: code, stacks, sockets and metadata.
 const OVERHEAD_BYTES: usize = 32 << 20;
 
 /// What one sidecar may use.

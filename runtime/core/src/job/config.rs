@@ -172,14 +172,14 @@ impl Config {
         let is_padded = self.has_gpu && self.layout == Layout::Sharded;
         usize::from(is_padded)
             * self.grid.size(Role::Shard)
-            * crate::packing::ALIGN_ELEMENTS
+            * crate::layout::packing::ALIGN_ELEMENTS
             * Dtype::Fp32.bytes()
     }
 
     /// What is set, or else the most that `auto` takes.
     pub(crate) fn most_chunk_bytes(&self) -> usize {
         let auto = if self.has_gpu { AUTO_CHUNK_BYTES_ON_GPU } else { AUTO_CHUNK_BYTES };
-        self.chunk_bytes.unwrap_or(auto).next_multiple_of(crate::store::ALIGN_BYTES)
+        self.chunk_bytes.unwrap_or(auto).next_multiple_of(crate::memory::store::ALIGN_BYTES)
     }
 
     /// The same for the cache.

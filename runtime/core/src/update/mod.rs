@@ -1,0 +1,5 @@
+//! From gradients to an optimizer's step.
+
+pub(crate) mod gradients;
+pub(crate) mod optimizer;
+pub(crate) mod outbox;
