@@ -119,4 +119,4 @@ result = {
     "draws": [draw for _, draw in meter.draws],
 }
 torch.save(result, OUT / f"{shardkeep.rank()}.pt")
-print(f"rank {shardkeep.rank()} was forked: {'_standby' in ' '.join(psutil.Process().cmdline())}")
+print(f"rank {shardkeep.rank()} was forked: {'_runtime.standby' in ' '.join(psutil.Process().cmdline())}")

@@ -53,7 +53,7 @@ def serve():
     import torch._dynamo  # noqa: F401
     from transformers import Trainer  # noqa: F401
 
-    from shardkeep._standby import _run
+    from shardkeep._runtime.standby import _run
 
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)

@@ -42,7 +42,7 @@ CASES = {
     "steps-before-other-waits": (
         {
             "steps": "3 + rank",
-            "first": "import shardkeep._distributed as d; d._FIRST_NOTICE_SECONDS = 1",
+            "first": "import shardkeep._runtime.watchdog as d; d._FIRST_NOTICE_SECONDS = 1",
             "before": "dist.init_process_group('gloo')",
             "after": "import time; time.sleep(2); dist.all_reduce(torch.ones(1), async_op=True).wait()",
         },

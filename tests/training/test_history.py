@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from twins import Twins
 
 import shardkeep
-from shardkeep import _transfers
+from shardkeep._history import transfers
 
 NAMES = (f"table-{number}" for number in itertools.count())
 
@@ -127,7 +127,7 @@ def test_a_pull_that_fails_holds_up_no_other(job, monkeypatch, stage):
     history = table()
     history.push(torch.ones(1, 3), [7])
     with monkeypatch.context() as patch:
-        patch.setattr(_transfers._Piece, stage, lambda *_: 1 / 0)
+        patch.setattr(transfers._Piece, stage, lambda *_: 1 / 0)
         failed = [history.pull_async([7]) for _ in range(3)]  # There are two slots.
         history.flush()
     assert history.pull([7]).all()

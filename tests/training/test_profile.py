@@ -183,7 +183,7 @@ def test_calls_last_until_they_are_done_even_in_a_group_made_meanwhile(job, fold
 
 @on(TWO)
 def test_a_rank_that_is_stuck_in_a_collective_is_still_seen_to_be(job, folder):
-    from shardkeep._distributed import _collectives_at
+    from shardkeep._runtime.watchdog import _collectives_at
 
     meet()
     seen, main = [], threading.get_ident()
@@ -294,7 +294,7 @@ def test_an_error_ends_the_profile_and_leaves_nothing_switched_on(job, folder):
     assert counts(folder)["layer"] == 1
     assert hooks() == before
     train(model, optimizer)
-    assert not any(part["spans"] for part in json.loads(shardkeep._job.client().take_recorded()))
+    assert not any(part["spans"] for part in json.loads(shardkeep._runtime.job.client().take_recorded()))
 
 
 @on(ALONE)

@@ -39,7 +39,7 @@ pub enum Error {
     Empty(PathBuf),
 }
 
-/// What one rank did during a profile. `_profile.py` writes it. Times are as in [`Span`].
+/// What one rank did during a profile. `_profiling/profile.py` writes it. Times are as in [`Span`].
 #[derive(Debug, Deserialize)]
 pub struct Recording {
     rank: Rank,

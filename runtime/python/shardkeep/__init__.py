@@ -12,23 +12,23 @@ from typing import TYPE_CHECKING, Any
 if sys.hexversion < 0x30A0000:
     raise ImportError("shardkeep needs Python 3.10 or newer; use a newer image")
 
-from ._job import data_rank, data_world_size, log, rank, stats, world_size
 from ._native import Error
+from ._runtime.job import data_rank, data_world_size, log, rank, stats, world_size
 
 _OLDEST_TORCH = (2, 6)
 
 if TYPE_CHECKING:
-    from ._blocks import block
-    from ._device import device
-    from ._gradients import backward, clip_grad_norm_
-    from ._history import History
-    from ._load import empty_weights
-    from ._loop import resumable, step
-    from ._mesh import device_mesh
-    from ._profile import profile
-    from ._save import save
+    from ._history.table import History
+    from ._io.load import empty_weights
+    from ._io.save import save
+    from ._params.gradients import backward, clip_grad_norm_
+    from ._params.weight import gathered
+    from ._profiling.blocks import block
+    from ._profiling.profile import profile
+    from ._resume.loop import resumable, step
+    from ._runtime.device import device
+    from ._runtime.mesh import device_mesh
     from ._shard import shard
-    from ._weight import gathered
 
 __all__ = [
     "Error",
@@ -55,19 +55,19 @@ __all__ = [
 
 # These need PyTorch, which takes seconds to import. The `shardkeep` command does not.
 _NEEDS_TORCH = {
-    "History": "_history",
-    "backward": "_gradients",
-    "block": "_blocks",
-    "clip_grad_norm_": "_gradients",
-    "device": "_device",
-    "device_mesh": "_mesh",
-    "empty_weights": "_load",
-    "gathered": "_weight",
-    "profile": "_profile",
-    "resumable": "_loop",
-    "save": "_save",
+    "History": "_history.table",
+    "backward": "_params.gradients",
+    "block": "_profiling.blocks",
+    "clip_grad_norm_": "_params.gradients",
+    "device": "_runtime.device",
+    "device_mesh": "_runtime.mesh",
+    "empty_weights": "_io.load",
+    "gathered": "_params.weight",
+    "profile": "_profiling.profile",
+    "resumable": "_resume.loop",
+    "save": "_io.save",
     "shard": "_shard",
-    "step": "_loop",
+    "step": "_resume.loop",
 }
 
 if not TYPE_CHECKING:

@@ -14,14 +14,18 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.optim import Optimizer
 
-from . import _distributed, _gradients, _load, _memory, _optimizer, _precision, _recipe, _save, _state
-from ._device import device
-from ._gradients import ShardedParameter
-from ._job import client, identity
-from ._memory import Stored
+from ._io import load, recipe, save
 from ._native import Error
-from ._survey import survey
-from ._weight import exact, refuse_max_norm
+from ._optim import optimizer as _optimizer
+from ._params import gradients, precision
+from ._params.gradients import ShardedParameter
+from ._params.survey import survey
+from ._params.weight import exact, refuse_max_norm
+from ._resume import state as _state
+from ._runtime import memory, watchdog
+from ._runtime.device import device
+from ._runtime.job import client, identity
+from ._runtime.memory import Stored
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -50,8 +54,8 @@ def shard(
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
             refuse_max_norm(f"{name}.weight".lstrip("."))
     parameters, kept = survey(model, optimizer, may_be_empty=weights is not None)
-    loaders = {} if weights is None else _load.locate(model, parameters | kept, weights)
-    dtypes = _precision.narrowed(model, list(parameters.values()))
+    loaders = {} if weights is None else load.locate(model, parameters | kept, weights)
+    dtypes = precision.narrowed(model, list(parameters.values()))
     layouts = {
         name: torch.empty_like(p, dtype=dtypes.get(p), device="meta") for name, p in parameters.items()
     }
@@ -62,26 +66,26 @@ def shard(
             _rehearse_swap(name, parameter)
         _guard_process()
         manifest = _manifest(layouts, trainable, kept, _optimizer.moments(optimizer))
-        positions = client().register(manifest, _distributed.started())
+        positions = client().register(manifest, watchdog.started())
         call = _state.trainer.shard_calls
         for (name, parameter), position in zip(parameters.items(), positions, strict=True):
             stored = Stored(next(_next_tensor), call, name, *position, layouts[name], trainable[name])
             if not _state.is_kept(call):
-                _memory.write(stored, loaders[parameter]("cpu") if parameter in loaders else parameter)
+                memory.write(stored, loaders[parameter]("cpu") if parameter in loaders else parameter)
             _replace(parameter, stored)
     for tensor in kept.values():
-        _load.fill(tensor, loaders.get(tensor))
+        load.fill(tensor, loaders.get(tensor))
         if identity().data_world_size > 1 and tensor.layout == torch.strided:
-            _memory.share(tensor)
+            memory.share(tensor)
 
     _hook_modules(model)
-    _precision.cast_inputs(model, dtypes)
+    precision.cast_inputs(model, dtypes)
     if dtypes:
-        _precision.average_masters()
+        precision.average_masters()
     if optimizer is not None:
         _thaw(optimizer)
         _optimizer.attach(optimizer)
-    _state.add_model(model, functools.partial(_recipe.describe, model))
+    _state.add_model(model, functools.partial(recipe.describe, model))
     if device().type == "cuda":
         # What the parameters took is now needed by the sidecar, which cannot reach PyTorch's cache.
         torch.cuda.empty_cache()
@@ -125,7 +129,7 @@ def _manifest(
             "name": name,
             "shape": layout.shape,
             "strides": layout.stride(),
-            "dtype": _precision.DTYPE_NAMES[layout.dtype],
+            "dtype": precision.DTYPE_NAMES[layout.dtype],
             "trainable": trainable[name],
         }
         for name, layout in layouts.items()
@@ -145,7 +149,7 @@ def _replace(parameter: Any, stored: Stored) -> None:
     # The same dictionaries, because the hooks' handles remove from those.
     parameter._backward_hooks, parameter._post_accumulate_grad_hooks = hooks, later_hooks
     users = list(later_hooks or ())
-    _gradients.intercept(parameter)
+    gradients.intercept(parameter)
     for key in users:  # They run after ours.
         later_hooks[key] = later_hooks.pop(key)
     parameter.requires_grad_(stored.is_trained)._awaits_optimizer = awaits_optimizer
@@ -161,7 +165,7 @@ def _hook_modules(model: nn.Module) -> None:
     for module in model.modules():
         if module._parameters and module not in _hooked:
             _hooked.add(module)
-            module._register_state_dict_hook(_save.put_master_weights)
+            module._register_state_dict_hook(save.put_master_weights)
             module._register_load_state_dict_pre_hook(_load_by_copying, with_module=True)
 
 
@@ -176,7 +180,7 @@ def _load_by_copying(module: nn.Module, state: Any, prefix: str, metadata: dict[
 @functools.cache
 def _guard_process() -> None:
     """Sets up the checks that are not about one model."""
-    _distributed.watch()
+    watchdog.watch()
     _optimizer.intercept_steps()
     register_module_parameter_registration_hook(_refuse_replacement)
 

@@ -1,4 +1,4 @@
-//! An interpreter that has done a trainer's slow imports, and forks its successors. See `_standby.py`.
+//! An interpreter that has done a trainer's slow imports, and forks its successors. See `_runtime/standby.py`.
 
 use std::ffi::OsString;
 use std::io::{self, IoSlice, PipeWriter, Read};

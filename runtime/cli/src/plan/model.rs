@@ -160,7 +160,7 @@ fn from_config(source: &Path, program: &[OsString]) -> Result<Model> {
         _ => OsStr::new("python3"),
     };
     let mut command = Command::new(python);
-    command.args(["-m", "shardkeep._describe"]).arg(source).stderr(Stdio::inherit());
+    command.args(["-m", "shardkeep._io.describe"]).arg(source).stderr(Stdio::inherit());
     let cannot = |why: String| format!("cannot build {} on the meta device: {why}", source.display());
     let output = command.output().map_err(|error| cannot(format!("{}: {error}", python.display())))?;
     match output.status.success() {

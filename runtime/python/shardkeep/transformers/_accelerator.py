@@ -9,7 +9,7 @@ from accelerate import Accelerator  # type: ignore[import-untyped]
 from torch import nn
 from torch.optim import Optimizer
 
-from .._gradients import ShardedParameter, backward, clip_grad_norm_
+from .._params.gradients import ShardedParameter, backward, clip_grad_norm_
 from .._shard import shard
 
 

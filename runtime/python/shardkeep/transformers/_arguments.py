@@ -7,9 +7,9 @@ from accelerate.utils import gather_object  # type: ignore[import-untyped]
 from transformers import TrainingArguments
 from transformers.training_args import OptimizerNames
 
-from .._device import device
-from .._job import identity
 from .._native import Error
+from .._runtime.device import device
+from .._runtime.job import identity
 
 _CONFLICTS = {
     "deepspeed": "shardkeep does the sharding; remove it, and see the job's chunks and offload",

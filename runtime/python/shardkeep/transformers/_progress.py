@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from transformers.trainer_callback import ExportableState
 
-from .. import _random
 from .._native import Error
+from .._resume import rng
 
 # The rest of TrainerState follows from the arguments and the rank.
 _STATE = (
@@ -52,12 +52,12 @@ class Place:
     @classmethod
     def at_start(cls, epoch: int, batches: int, loader: Any) -> "Place":
         generators = [generator.get_state() for generator in _generators_of(loader)]
-        return cls(epoch, batches, random_at_start=_random.capture(), generators_at_start=generators)
+        return cls(epoch, batches, random_at_start=rng.capture(), generators_at_start=generators)
 
 
 def _generators_of(loader: Any) -> list[torch.Generator]:
     synchronized = getattr(loader, "synchronized_generator", None)
-    return [*([synchronized] if synchronized else []), *_random.generators_of(loader)]
+    return [*([synchronized] if synchronized else []), *rng.generators_of(loader)]
 
 
 @dataclass
@@ -71,20 +71,20 @@ class Remainder:
         return getattr(self.loader, name)
 
     def __iter__(self) -> Iterator[Any]:
-        place, now = self.place, _random.capture()
+        place, now = self.place, rng.capture()
         if place.epoch and getattr(self.loader, "persistent_workers", False):
             # Such a loader draws a seed only the first time.
             iter(getattr(self.loader, "base_dataloader", self.loader))
-        _random.restore(place.random_at_start)
+        rng.restore(place.random_at_start)
         for generator, state in zip(_generators_of(self.loader), place.generators_at_start, strict=False):
             generator.set_state(state)
         batches: Iterator[Any] = iter(self.loader)
         if place.batches:
             _skip(batches, place.batches - place.last_fetch)
             # The loader reads ahead, so a collator that draws numbers made the next batch in this fetch.
-            _random.restore(place.random_at_fetch)
+            rng.restore(place.random_at_fetch)
             _skip(batches, place.last_fetch)
-        _random.restore(now)
+        rng.restore(now)
         return batches
 
 

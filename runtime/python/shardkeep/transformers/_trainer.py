@@ -16,10 +16,11 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from transformers.trainer import TRAINING_ARGS_NAME
 from transformers.trainer_utils import TrainOutput
 
-from .. import _loop, _random, _state
-from .._job import log
+from .._io.save import save
 from .._native import Error
-from .._save import save
+from .._resume import loop, rng
+from .._resume import state as _state
+from .._runtime.job import log
 from . import _arguments
 from ._accelerator import ShardingAccelerator
 from ._progress import Place, Progress, Remainder
@@ -86,7 +87,7 @@ class Trainer(transformers.Trainer):
         progress = self._progress
         if self._iterations is None:
             stateful = {"trainer": progress, "scheduler": self.lr_scheduler}
-            self._iterations = _loop.iterations(
+            self._iterations = loop.iterations(
                 iter(lambda: progress.place.is_over, True), stateful, mends=True
             )
         next(self._iterations, None)
@@ -96,7 +97,7 @@ class Trainer(transformers.Trainer):
         if not self._is_restarting:
             return start
         # Callbacks expect the state in on_train_begin, before the pass can start.
-        if saved := _loop.upcoming_states().get("trainer"):
+        if saved := loop.upcoming_states().get("trainer"):
             self._progress.load_state_dict(saved)
         else:
             _state.say("this call of train() had ended before the restart, so it does nothing")
@@ -165,7 +166,7 @@ class Trainer(transformers.Trainer):
             return
         super()._load_rng_state(checkpoint)
         if not self._progress.place.batches:
-            self._progress.place.random_at_start = _random.capture()
+            self._progress.place.random_at_start = rng.capture()
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
@@ -173,7 +174,7 @@ class Trainer(transformers.Trainer):
         place = self._progress.place
         place.is_mid_step = False
         self._next_iteration()
-        place.random_at_fetch = _random.capture()
+        place.random_at_fetch = rng.capture()
         batches, items = super().get_batch_samples(epoch_iterator, num_batches, device)
         place.batches, place.last_fetch, place.is_mid_step = place.batches + len(batches), len(batches), True
         return batches, items

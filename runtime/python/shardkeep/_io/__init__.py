@@ -1,0 +1,1 @@
+"""Reading and writing weights: safetensors, and the layouts of transformers and PEFT."""

@@ -1,0 +1,173 @@
+"""Builds a model without its weights, and says where in a checkpoint each of them is."""
+
+import contextlib
+import functools
+import json
+import os
+import warnings
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from .._native import Error
+from .._params.weight import Weight
+from .._runtime import memory
+from .._runtime.device import device
+from .._runtime.job import identity
+from . import files, pretrained
+from .pretrained import Loader
+
+
+@dataclass
+class _Findings:
+    """What the first rank has learnt from a checkpoint, and tells the others."""
+
+    error: str = ""
+    missing: list[str] = field(default_factory=list)
+    unused: list[str] = field(default_factory=list)
+    generation: dict[str, Any] | None = None
+
+
+@contextlib.contextmanager
+def empty_weights() -> Iterator[None]:
+    """Modules that are built inside have parameters with no memory, for `shard(weights=...)` to fill.
+
+    Buffers are real, because many are computed and are in no checkpoint. So is a parameter from outside.
+    """
+    parameter_class: Any = nn.Parameter
+    construct = parameter_class.__new__
+    made: set[int] = set()
+
+    # Nothing about a parameter says when it was made. One from before cannot have any of these ids.
+    def record(*args: Any, **kwargs: Any) -> Any:
+        parameter = construct(*args, **kwargs)
+        made.add(id(parameter))
+        return parameter
+
+    parameter_class.__new__ = staticmethod(record)
+    try:
+        with register_module_parameter_registration_hook(functools.partial(_empty, made)):
+            yield
+    finally:
+        parameter_class.__new__ = staticmethod(construct)
+
+
+def _empty(made: set[int], module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
+    if type(parameter) is nn.Parameter and id(parameter) in made and not parameter.is_meta:
+        empty = nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
+        vars(empty).update(vars(parameter))
+        # In place, so that a parameter that is given to two modules stays one.
+        torch.utils.swap_tensors(parameter, empty)
+
+
+def locate(
+    model: nn.Module, tensors: dict[str, torch.Tensor], weights: str | os.PathLike[str]
+) -> dict[torch.Tensor, Loader]:
+    """A loader for each of `tensors` that gets a new value. Only the first rank reads, but all raise."""
+    is_first = identity().data_rank == 0
+    try:
+        loaders, findings = _locate(model, tensors, weights) if is_first else ({}, _Findings())
+    except Error as error:
+        loaders, findings = {}, _Findings(error=str(error))
+    findings = _share(findings)
+    if findings.error:
+        raise Error(findings.error)
+
+    # Every rank draws the new values, so that random generators that were in step stay so.
+    empty = [name for name in findings.missing if tensors[name].is_meta]
+    drawn = pretrained.initialize(model, [tensors[name] for name in empty])
+    if lacking := [name for name in empty if tensors[name] not in drawn]:
+        raise Error(f"{weights} lacks {_some(lacking)}; build new modules outside shardkeep.empty_weights()")
+    if findings.generation is not None:
+        pretrained.adopt_generation_config(model, findings.generation)
+    if is_first:
+        missing = pretrained.unexpectedly_missing(model, findings.missing)
+        for names, text in [
+            ([name for name in missing if tensors[name] in drawn], "lacks {}, which are newly initialized"),
+            (
+                [name for name in missing if tensors[name] not in drawn],
+                "lacks {}, which keep their own values",
+            ),
+            (findings.unused, "has {}, for which the model has no place"),
+        ]:
+            if names:
+                warnings.warn(f"{weights} {text.format(_some(names))}", stacklevel=3)
+    return loaders | drawn
+
+
+def _share(findings: _Findings) -> _Findings:
+    data = json.dumps(asdict(findings)).encode()
+    size = torch.tensor([len(data)], device="cpu")
+    memory.share(size)
+    message = torch.tensor(list(data.ljust(int(size))), dtype=torch.uint8, device="cpu")
+    memory.share(message)
+    return _Findings(**json.loads(bytes(message.tolist())))
+
+
+def _locate(
+    model: nn.Module, tensors: dict[str, torch.Tensor], weights: str | os.PathLike[str]
+) -> tuple[dict[torch.Tensor, Loader], _Findings]:
+    try:
+        found = files.find(weights)
+    except Error:
+        raise
+    except (OSError, ValueError, RuntimeError) as error:  # A name that cannot be a path.
+        raise Error(f"cannot look for the weights {weights}: {error}") from error
+    state = {name: t for name, t in model.state_dict(keep_vars=True).items() if isinstance(t, torch.Tensor)}
+    by_name, unused = pretrained.match(model, set(state), found)
+    chosen: dict[torch.Tensor, str] = {}
+    for name, tensor in state.items():
+        if name in by_name:
+            _check(name, tensor, by_name[name]("meta"), weights)
+            first = chosen.setdefault(tensor, name)
+            if first != name and not torch.equal(by_name[first]("cpu"), by_name[name]("cpu")):
+                raise Error(f"{first} and {name} are tied in the model but differ in {weights}; untie them")
+
+    if not chosen:
+        raise Error(
+            f"{weights} has none of the model's tensors: it has {_some(unused)}, and the model "
+            f"{_some(list(state))}; shard the bare model with its weights, and wrap it afterwards"
+        )
+    # A buffer that is not persistent is in no checkpoint.
+    missing = [
+        name
+        for name, t in tensors.items()
+        if t not in chosen and t.numel() and (t.is_meta or name in state or isinstance(t, nn.Parameter))
+    ]
+    generation = pretrained.read_generation_config(model, weights)
+    loaders = {tensor: by_name[name] for tensor, name in chosen.items()}
+    return loaders, _Findings(missing=missing, unused=unused, generation=generation)
+
+
+def _check(name: str, tensor: torch.Tensor, saved: torch.Tensor, weights: str | os.PathLike[str]) -> None:
+    if isinstance(tensor, Weight):
+        raise Error(
+            f"{name} is sharded already; give weights= to the first shard(), or use load_state_dict()"
+        )
+    if saved.shape != tensor.shape or (tensor.is_floating_point() and not saved.is_floating_point()):
+        raise Error(
+            f"{name} is {tensor.dtype} of shape {list(tensor.shape)} in the model, but {saved.dtype} of "
+            f"shape {list(saved.shape)} in {weights}; build the model from the configuration of these weights"
+        )
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return ", ".join(names[:3]) + more if names else "nothing"
+
+
+def fill(tensor: torch.Tensor, loader: Loader | None) -> None:
+    """Puts a tensor that stays in the trainer on its device, with the loader's value if there is one."""
+    if tensor.is_meta:
+        real = torch.zeros_like(tensor, device=device())
+        is_parameter = isinstance(tensor, nn.Parameter)
+        real = nn.Parameter(real, tensor.requires_grad) if is_parameter else real
+        torch.utils.swap_tensors(tensor, real)
+    elif tensor.device != device():
+        tensor.data = tensor.to(device())
+    if loader:
+        tensor.detach().copy_(loader("cpu"))

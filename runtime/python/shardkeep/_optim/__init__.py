@@ -1,0 +1,1 @@
+"""Optimizers whose steps and moments are the sidecars'."""

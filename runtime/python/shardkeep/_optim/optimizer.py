@@ -1,0 +1,207 @@
+"""Has the sidecars do an optimizer's steps. The optimizer object keeps its settings, and nothing else."""
+
+import functools
+import itertools
+import json
+import math
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim import SGD, AdamW, Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from .._history import table as history
+from .._native import Error
+from .._params import gradients, lost_writes
+from .._params.gradients import ShardedParameter
+from .._resume import loop
+from .._resume import state as _state
+from .._runtime import memory, standby
+from .._runtime.device import device
+from .._runtime.job import client
+from .._runtime.watchdog import started
+from . import moments as _moments
+
+_Group = dict[str, Any]
+
+_numbers: "weakref.WeakKeyDictionary[Optimizer, int]" = weakref.WeakKeyDictionary()
+_stepped: set[int] = set()
+
+
+def check(optimizer: Optimizer) -> None:
+    """Raises unless the sidecars can do exactly what this optimizer would."""
+    if type(optimizer) not in _moments.NAMES:
+        name = f"{type(optimizer).__module__}.{type(optimizer).__qualname__}"
+        raise Error(f"the optimizer {name} is not supported; use torch.optim.AdamW, Adam or SGD")
+    for group in optimizer.param_groups:
+        _rule(optimizer, group)
+
+
+def moments(optimizer: Optimizer | None) -> int:
+    """How many arrays of state it keeps for each weight."""
+    if optimizer is None or not any(group.get("momentum", True) for group in optimizer.param_groups):
+        return 0
+    return len(_moments.NAMES[type(optimizer)])
+
+
+def _rule(optimizer: Optimizer, group: _Group) -> dict[str, Any]:
+    for option in ("amsgrad", "differentiable"):
+        if group.get(option):
+            raise Error(f"the optimizer option {option}=True is not supported; leave it off")
+
+    def number(name: str, value: Any) -> float:
+        if not math.isfinite(value):
+            raise Error(f"the optimizer's {name} is {value}; it must be finite")
+        return float(value)
+
+    def numbers(*names: str) -> dict[str, Any]:
+        shared = {name: number(name, group[name]) for name in ("lr", "weight_decay", *names)}
+        return {**shared, "maximize": bool(group["maximize"])}
+
+    if type(optimizer) is SGD:
+        return {"Sgd": {**numbers("momentum", "dampening"), "nesterov": bool(group["nesterov"])}}
+    is_decoupled = bool(group.get("decoupled_weight_decay", type(optimizer) is AdamW))
+    betas = [number("betas", beta) for beta in group["betas"]]
+    return {"Adam": {**numbers("eps"), "betas": betas, "decoupled_weight_decay": is_decoupled}}
+
+
+def attach(optimizer: Optimizer) -> None:
+    """Takes over an optimizer whose parameters are sharded, with any state that it has."""
+    if optimizer in _numbers:
+        return
+    _numbers[optimizer] = len(_state.trainer.optimizers)
+    _state.trainer.optimizers.append(optimizer)
+    for parameter in _parameters(optimizer):
+        _write_state(optimizer, parameter, optimizer.state.pop(parameter, {}))
+    _moments.seal(optimizer)
+    optimizer.register_state_dict_post_hook(_add_state, prepend=True)
+    optimizer.register_load_state_dict_pre_hook(_take_state)
+    optimizer.register_load_state_dict_post_hook(_moments.seal_afresh, prepend=True)
+    optimizer.register_step_post_hook(_note_spent)
+
+
+@functools.cache
+def intercept_steps() -> None:
+    # On every optimizer, to catch one that `shard` was not given.
+    register_optimizer_step_pre_hook(_before_step)
+
+
+def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Steps inside the closure. The optimizer's own code then finds no gradients, and does nothing."""
+    if optimizer not in _numbers:
+        for parameter in _parameters(optimizer):
+            raise Error(
+                f"this optimizer holds {parameter._stored.name}, which is sharded, but was not given to "
+                "shardkeep; call shardkeep.shard(model, optimizer) with it"
+            )
+        return None
+    closure: Callable[[], Any] | None = args[1] if len(args) > 1 else kwargs.get("closure")
+
+    def step() -> Any:
+        loss = closure() if closure else None
+        _step(optimizer)
+        return loss
+
+    return (optimizer, step), {}
+
+
+def _step(optimizer: Optimizer) -> None:
+    groups = []
+    for group in optimizer.param_groups:
+        if any(
+            not isinstance(p, ShardedParameter) and p.requires_grad and p.numel() for p in group["params"]
+        ):
+            raise Error(
+                "the optimizer has a parameter that is not sharded; call shardkeep.shard() again to add it"
+            )
+        ids = [p._stored.id for p in group["params"] if isinstance(p, ShardedParameter)]
+        if len(set(ids)) < len(ids):
+            raise Error("the optimizer has a parameter twice in one group; list each once")
+        groups.append(
+            {"tensors": [{"start": id, "end": id + 1} for id in ids], "rule": _rule(optimizer, group)}
+        )
+    number, parameters = _numbers[optimizer], _parameters(optimizer)
+    _refuse_spent(number, parameters)
+    _moments.seal(optimizer)
+    lost_writes.check()
+    step = {"optimizer": number, "groups": groups, "opens_iteration": loop.begin_step(number)}
+    if number not in _stepped:
+        _stepped.add(number)
+        standby.list_imports()
+        if device().type == "cuda":
+            # The sidecar is about to allocate the moments.
+            torch.cuda.empty_cache()
+    gradients.settle(parameters)
+    with history.committing():
+        client().step(json.dumps(step), started())
+    gradients.consume(parameters)
+    loop.end_step()
+
+
+def _note_spent(optimizer: Optimizer, *_: Any) -> None:
+    """In plain PyTorch the gradients would still be there for another optimizer."""
+    others = {p._stored.id for o in _state.trainer.optimizers if o is not optimizer for p in _parameters(o)}
+    for parameter in _parameters(optimizer) if others else ():
+        if parameter._stored.id in others and parameter.requires_grad:
+            parameter._spent_by = _numbers[optimizer]
+
+
+def _refuse_spent(number: int, parameters: list[ShardedParameter]) -> None:
+    for parameter in parameters:
+        if parameter._spent_by not in (None, number):
+            raise Error(
+                f"{parameter._stored.name} is in two optimizers, and the other's step has used up its "
+                "gradient; give it to only one, or call zero_grad() and backward() between their steps"
+            )
+
+
+def _parameters(optimizer: Optimizer) -> list[ShardedParameter]:
+    return [p for group in optimizer.param_groups for p in group["params"] if isinstance(p, ShardedParameter)]
+
+
+def _keyed(optimizer: Optimizer, state_dict: dict[str, Any]) -> list[tuple[int, ShardedParameter]]:
+    """Each sharded parameter with its key in `state_dict`."""
+    keys = [group["params"] for group in state_dict["param_groups"]]
+    parameters = [group["params"] for group in optimizer.param_groups]
+    if list(map(len, keys)) != list(map(len, parameters)):
+        raise Error("the optimizer's parameter groups differ in number or size from those of the state_dict")
+    pairs = zip(itertools.chain(*keys), itertools.chain(*parameters), strict=True)
+    return [(key, parameter) for key, parameter in pairs if isinstance(parameter, ShardedParameter)]
+
+
+def _add_state(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+    _moments.seal(optimizer)
+    for key, parameter in _keyed(optimizer, state_dict):
+        found = state_dict["state"].pop(key, {})
+        state = {name: value for name, value in found.items() if not isinstance(value, _moments.Sealed)}
+        for index, name in enumerate(_moments.NAMES[type(optimizer)]):
+            moment = (_numbers[optimizer], index)
+            value, steps = memory.read(parameter._stored, torch.float32, moment)
+            if steps:
+                state |= {} if type(optimizer) is SGD else {"step": torch.tensor(float(steps))}
+                state[name] = lost_writes.watched(value, parameter._stored, moment)
+        if state:
+            state_dict["state"][key] = state
+
+
+def _take_state(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
+    """Loads the moments before PyTorch can round them to the type of the working weights."""
+    for group in state_dict["param_groups"]:
+        _rule(optimizer, group)
+    for key, parameter in _keyed(optimizer, state_dict):
+        _write_state(optimizer, parameter, state_dict["state"].get(key, {}), replaces=True)
+    return {**state_dict, "state": {}}
+
+
+def _write_state(
+    optimizer: Optimizer, parameter: ShardedParameter, state: dict[str, Any], replaces: bool = False
+) -> None:
+    for index, name in enumerate(_moments.NAMES[type(optimizer)]):
+        moment = (_numbers[optimizer], index)
+        lost_writes.forget(parameter._stored, moment)
+        if state.get(name) is not None:
+            memory.write(parameter._stored, state[name], moment, int(state.get("step", 1)))
+        elif replaces and parameter._stored.is_trained:
+            memory.write(parameter._stored, torch.zeros(()), moment, 0)

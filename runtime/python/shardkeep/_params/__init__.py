@@ -1,0 +1,1 @@
+"""Sharded parameters: their working weights, their gradients and their types."""

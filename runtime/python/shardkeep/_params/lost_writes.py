@@ -1,0 +1,74 @@
+"""Warns of writes to the copies in a `state_dict()`, which in plain PyTorch would reach the original."""
+
+import atexit
+import ctypes
+import warnings
+import weakref
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .._runtime.memory import Moment, Stored
+
+_Source = tuple[Stored, Moment | None]
+
+# By address: each copy, and what compares its memory with what it was.
+_live: dict[_Source, dict[int, tuple["weakref.ref[torch.Tensor]", Callable[[], None]]]] = {}
+_changed: set[_Source] = set()
+
+
+def watched(value: torch.Tensor, stored: Stored, moment: Moment | None = None) -> torch.Tensor:
+    """A tensor on the memory of `value`, which is checked for changes as its last alias goes.
+
+    A version counter would miss writes through `.data` or NumPy.
+    """
+    _warn()
+    memory = _memory_of(value)
+    copy = torch.frombuffer(memory, dtype=value.dtype).as_strided(value.shape, value.stride()).detach()
+    compare = weakref.finalize(memory, _compare, (stored, moment), value, zlib.crc32(memory))
+    _live.setdefault((stored, moment), {})[value.data_ptr()] = weakref.ref(copy), compare
+    return copy
+
+
+def _memory_of(value: torch.Tensor) -> Any:
+    memory: Any = (ctypes.c_byte * value.nbytes).from_address(value.data_ptr())
+    memory.owner = value
+    return memory
+
+
+def _compare(source: _Source, value: torch.Tensor, checksum: int) -> None:
+    if _live.get(source, {}).pop(value.data_ptr(), None) and zlib.crc32(_memory_of(value)) != checksum:
+        _changed.add(source)
+
+
+def forget(stored: Stored, moment: Moment | None = None) -> None:
+    """Notes that a value has been loaded, so that changes to earlier copies of it may have arrived."""
+    _live.pop((stored, moment), None)
+    _changed.discard((stored, moment))
+
+
+def check(is_last: bool = False) -> None:
+    """Warns of the copies that have changed and were not loaded, whether or not they are still alive."""
+    for copies in list(_live.values()):
+        for reference, compare in list(copies.values()):
+            copy = reference()
+            if is_last or (copy is not None and not copy.is_inference() and copy._version):
+                compare()
+    _warn()
+
+
+def _warn() -> None:
+    if _changed:
+        stored, moment = _changed.pop()
+        _changed.clear()
+        name = f"the optimizer state of {stored.name}" if moment else stored.name
+        warnings.warn(
+            f"a write to {name} in a state_dict() changed only a copy, because it is sharded; give the "
+            "dictionary to load_state_dict() on every rank, or clone() first if the original is to stay",
+            stacklevel=2,
+        )
+
+
+atexit.register(check, is_last=True)

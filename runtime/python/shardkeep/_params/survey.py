@@ -1,0 +1,113 @@
+"""Sorts a model's tensors into those to shard and those to leave, and refuses what can be neither."""
+
+import bisect
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+from torch.optim import Optimizer
+
+from .._native import Error
+from .._runtime.device import HOST, device
+from .._runtime.job import has_sidecar
+from .gradients import ShardedParameter
+from .precision import DTYPE_NAMES
+
+
+def survey(
+    model: nn.Module, optimizer: Optimizer | None, may_be_empty: bool
+) -> tuple[dict[str, nn.Parameter], dict[str, torch.Tensor]]:
+    """The parameters to shard, and the tensors that stay in the trainer."""
+    named: dict[Any, str] = {parameter: name for name, parameter in model.named_parameters()}
+    for index, group in enumerate(optimizer.param_groups if optimizer else ()):
+        for position, parameter in enumerate(group["params"]):
+            named.setdefault(parameter, f"optimizer.param_groups[{index}]['params'][{position}]")
+
+    parameters = {}
+    kept = dict(model.named_buffers())
+    for parameter, name in named.items():
+        if not isinstance(parameter, ShardedParameter):
+            _check(name, parameter)
+            if parameter.dtype in DTYPE_NAMES and parameter.numel():
+                parameters[name] = parameter
+            else:
+                kept[name] = parameter
+    for name, tensor in () if may_be_empty else (parameters | kept).items():
+        if tensor.is_meta:
+            raise Error(f"{name} is on the meta device and has no values; give shard() its weights=")
+    for module in model.modules():
+        _copy_derived_weights(module)
+    _check_aliases(parameters, kept | _attributes(model))
+    return parameters, kept
+
+
+def _check(name: str, parameter: torch.Tensor) -> None:
+    if nn.parameter.is_lazy(parameter):
+        raise Error(
+            f"{name} belongs to a lazy module and has no shape yet; run the model once before shard()"
+        )
+    if not _is_plain(parameter):
+        raise Error(
+            f"{name} is a {type(parameter).__name__} in {parameter.layout} layout; use a plain dense tensor"
+        )
+    if parameter.device not in (HOST, device()) and not parameter.is_meta:
+        fix = (
+            "the job's spec.device gives this rank"
+            if has_sidecar()
+            else "without `shardkeep run` it must be on"
+        )
+        raise Error(f"{name} is on {parameter.device}, but {fix} {device()}")
+    if parameter.requires_grad and parameter.dtype not in DTYPE_NAMES:
+        raise Error(f"{name} is {parameter.dtype}, which cannot be trained; use float32, bfloat16 or float16")
+    if parameter.grad is not None:
+        raise Error(f"{name} already has a gradient, which would be lost; call zero_grad() before shard()")
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return (
+        type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and tensor.layout == torch.strided
+    )
+
+
+def _copy_derived_weights(module: nn.Module) -> None:
+    """These hooks compute a weight before each forward pass. The last one still refers to the parameters."""
+    for hook in module._forward_pre_hooks.values():
+        if isinstance(hook, WeightNorm | SpectralNorm | BasePruningMethod):
+            name = hook._tensor_name if isinstance(hook, BasePruningMethod) else hook.name
+            setattr(module, name, getattr(module, name).detach().clone())
+
+
+def _attributes(model: nn.Module) -> dict[str, torch.Tensor]:
+    return {
+        f"{prefix}.{name}".lstrip("."): value
+        for prefix, module in model.named_modules()
+        for name, value in vars(module).items()
+        if type(value) is torch.Tensor
+    }
+
+
+def _check_aliases(parameters: dict[str, nn.Parameter], others: dict[str, torch.Tensor]) -> None:
+    """A tensor that shared a parameter's memory would not follow its updates in the sidecars."""
+    trained = {name for name, parameter in parameters.items() if parameter.requires_grad}
+    tensors = {**others, **parameters}
+    spans = sorted(
+        (t.data_ptr(), t.data_ptr() + t.nbytes, name) for name, t in tensors.items() if _is_dense(t)
+    )
+    for index, (_, end, name) in enumerate(spans):
+        for _, _, other in spans[index + 1 : bisect.bisect_left(spans, (end,))]:
+            if trained & {name, other} and tensors[name] is not tensors[other]:
+                raise Error(
+                    f"{name} and {other} share memory but are two tensors; assign one parameter to the other "
+                    "to tie them, or take the view in forward()"
+                )
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    if not _is_plain(tensor) or tensor.is_meta or not tensor.numel():
+        return False
+    return tensor.numel() == 1 + sum(
+        (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )

@@ -1,0 +1,294 @@
+"""Tensors with no memory of their own, which borrow a chunk's block for the length of one operator.
+
+Hooks are on operators, not modules, because weights are often used outside their module. A view of a weight
+is another such tensor, so nothing that autograd or the user keeps ever points into a block.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn, TypeVar, cast
+
+import torch
+from torch._ops import OpOverload
+
+from .._native import Error
+from .._runtime import memory
+from .._runtime.device import device, stream
+from .._runtime.job import client, identity
+from .._runtime.memory import Stored
+from . import embedding, lost_writes
+
+aten = torch.ops.aten
+W = TypeVar("W", bound="Weight")
+
+on_use: Callable[[Iterator["Weight"]], None] | None = None
+"""During a profile, is given the weights of each operator once they are there."""
+
+
+class Weight(torch.Tensor):
+    """A sharded parameter, or a view of one."""
+
+    _stored: Stored
+    _layout: torch.Tensor
+    """A meta tensor that says which elements of the parameter this is."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def wrap(cls: type[W], stored: Stored, layout: torch.Tensor) -> W:
+        # A view must be an inference tensor exactly if its base is, and parameters never are.
+        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
+            weight = torch.Tensor._make_wrapper_subclass(
+                cls,
+                layout.shape,
+                layout.stride(),
+                layout.storage_offset(),
+                dtype=layout.dtype,
+                device=device(),
+            )
+        torch._C._set_throw_on_mutable_data_ptr(weight)
+        weight._stored, weight._layout = stored, layout
+        return weight
+
+    @classmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __torch_dispatch__(
+        cls, op: OpOverload, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return _handler(op)(op, args, kwargs or {})
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        # `module.to()` assigns each parameter to itself when it has nothing to change.
+        if not (isinstance(value, Weight) and value._stored is self._stored and value._is_like(self._layout)):
+            _refuse_write(self, "assigning to .data, as casting or moving the model does,")
+
+    def _is_like(self, layout: torch.Tensor) -> bool:
+        ours, theirs = ((t.dtype, t.shape, t.stride(), t.storage_offset()) for t in (self._layout, layout))
+        return ours == theirs
+
+    def _copy(self) -> torch.Tensor:
+        return self.detach().clone()
+
+    def data_ptr(self) -> NoReturn:
+        raise Error(f"{self._stored.name} is sharded and has no address; get one with shardkeep.gathered()")
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        self.data_ptr()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self._copy().numpy(force=force)
+        # It is a copy, so a write to it would be lost.
+        array.flags.writeable = False
+        return array
+
+    def tolist(self) -> Any:
+        return self._copy().tolist()
+
+    def __format__(self, spec: str) -> str:
+        return format(self._copy(), spec)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return f"{type(self).__name__}({self._stored.name}, shape={tuple(self.shape)}, dtype={self.dtype})"
+
+    def _plain(self) -> torch.Tensor:
+        return self._copy()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        memo[id(self)] = plain = self._plain()
+        return plain
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._plain().__reduce_ex__(protocol)
+
+
+_Handler = Callable[[OpOverload, tuple[Any, ...], dict[str, Any]], Any]
+
+
+@functools.cache
+def _handler(op: OpOverload) -> _Handler:
+    if op is aten.copy_.default:
+        return _copy_into
+    if op is aten._has_compatible_shallow_copy_type.default:
+        # Otherwise `module.half()` would replace the parameter, rather than assign to its `.data`.
+        return lambda *_: True
+    # Inference mode hands over composite operators whole, and `reshape` may or may not make a view.
+    if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd"):
+        return lambda op, args, kwargs: op.decompose(*args, **kwargs)
+    if op in (aten._conj.default, aten._neg_view.default):
+        return _view_of_copy
+    if op.overloadpacket in _UNDECLARED_WRITES:
+        return _normalize
+    if op is aten.embedding.default:
+        return _look_up
+    if op is aten.embedding_renorm_.default:
+        return _renormalize
+    if op in _UNDECLARED_VIEWS or op.is_view:
+        return _view
+    return _write_or_compute if op._schema.is_mutable else _compute
+
+
+# Their results share memory with their input, although their schemas do not say so.
+_UNDECLARED_VIEWS = (
+    aten._unsafe_view.default,
+    aten.unsafe_split.Tensor,
+    aten.unsafe_split_with_sizes.default,
+)
+
+# They update running statistics, although their schemas do not say so.
+_UNDECLARED_WRITES = (
+    aten.native_batch_norm,
+    aten.cudnn_batch_norm,
+    aten.miopen_batch_norm,
+    aten.batch_norm_update_stats,
+    aten.batch_norm_gather_stats,
+    aten.batch_norm_gather_stats_with_counts,
+)
+
+
+def _view(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    base = args[0]
+    layouts = op(base._layout, *args[1:], **kwargs)
+    if isinstance(layouts, torch.Tensor):
+        return Weight.wrap(base._stored, layouts)
+    return [Weight.wrap(base._stored, layout) for layout in layouts]
+
+
+def _view_of_copy(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A lazy conjugate or negation is a bit on the tensor, which a `Weight` does not carry to its block."""
+    with torch.inference_mode(False):
+        copy = torch.empty_like(args[0]._layout, device=device())
+    return op(copy.copy_(args[0]))
+
+
+def _normalize(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    named = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False))
+    if named.get("training", True):
+        for weight in _weights((named["running_mean"], named["running_var"])):
+            raise Error(
+                f"batch norm would update {weight._stored.name}, which is sharded because it is a parameter; "
+                "keep running statistics with register_buffer()"
+            )
+    return _compute(op, args, kwargs)
+
+
+def _look_up(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    output = _compute(op, args, kwargs)
+    embedding.note(output, *args)
+    return output
+
+
+def _renormalize(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    refuse_max_norm(next(_weights(args))._stored.name)
+
+
+def refuse_max_norm(name: str) -> NoReturn:
+    raise Error(
+        f"max_norm rewrites rows of {name} at each lookup, which a sharded weight does not allow; leave it "
+        "off, and have every rank call weight.data.copy_(weight.renorm(2, 0, max_norm)) after each step"
+    )
+
+
+def _compute(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    embedding.follow()
+    chunks = list(dict.fromkeys(weight._stored.chunk for weight in _weights((*args, *kwargs.values()))))
+    addresses = dict(zip(chunks, client().borrow(chunks), strict=True))
+    if on_use:
+        on_use(_weights((*args, *kwargs.values())))
+
+    def real(value: Any) -> Any:
+        if isinstance(value, Weight):
+            return memory.place(value._stored, value._layout, addresses[value._stored.chunk])
+        return [real(item) for item in value] if isinstance(value, list) else value
+
+    def owned(value: Any) -> Any:
+        """A custom operator may return its input, whose block is about to change hands."""
+        if type(value) is torch.Tensor:
+            slabs = (memory.slab_tensor(slab, value.dtype) for slab, _ in addresses.values())
+            is_alias = any(torch._C._is_alias_of(value, slab) for slab in slabs)  # type: ignore[attr-defined]
+            return value.clone() if is_alias else value
+        return type(value)(map(owned, value)) if isinstance(value, tuple | list) else value
+
+    try:
+        return owned(op(*map(real, args), **{name: real(value) for name, value in kwargs.items()}))
+    finally:
+        client().release(chunks, stream())
+
+
+def _write_or_compute(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    for index, argument in enumerate(op._schema.arguments):
+        if argument.alias_info and argument.alias_info.is_write:
+            for weight in _weights([args[index] if index < len(args) else kwargs.get(argument.name)]):
+                _refuse_write(weight, str(op))
+    if op.overloadpacket is aten.set_:
+        next(_weights(args)).data_ptr()
+    return _compute(op, args, kwargs)
+
+
+def _copy_into(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Copying into a whole parameter, as `load_state_dict` does, is the one write that is kept."""
+    target, source = args[:2]
+    if not (isinstance(target, Weight) and target._is_like(target._stored.layout)):
+        return _write_or_compute(op, args, kwargs)
+    is_exact = getattr(source, "_is_exact", False)
+    if isinstance(source, Weight):
+        is_whole = source._is_like(source._stored.layout)
+        is_exact |= is_whole
+        source = memory.read(source._stored, torch.float32)[0] if is_whole else source._copy()
+    memory.write(target._stored, source if is_exact else _with_masters(target._stored, source))
+    lost_writes.forget(target._stored)
+    return target
+
+
+def _with_masters(stored: Stored, source: torch.Tensor) -> torch.Tensor:
+    """Keeps each master whose working weight is unchanged, or `p.copy_(p.clamp(...))` would round it."""
+    if stored.layout.dtype == torch.float32 or not stored.is_trained or identity().data_rank != 0:
+        return source
+    masters = memory.read(stored, torch.float32)[0]
+    source = source.to("cpu", torch.float32)
+    return torch.where(source == masters.to(stored.layout.dtype), masters, source)
+
+
+def exact(value: torch.Tensor) -> torch.Tensor:
+    """Marks a value that is being loaded: it replaces every master, however close."""
+    value = value.detach()
+    value._is_exact = True  # type: ignore[attr-defined]
+    return value
+
+
+def _weights(values: Any) -> Iterator[Weight]:
+    for value in values:
+        if isinstance(value, Weight):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _weights(value)
+
+
+def _refuse_write(weight: Weight, what: str) -> NoReturn:
+    raise Error(
+        f"{what} would change {weight._stored.name}, which is sharded; do it before shardkeep.shard(), or "
+        "compute the new value and, on every rank, copy_() it into the whole parameter, or load it"
+    )
+
+
+@contextlib.contextmanager
+def gathered(*parameters: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
+    """Gives a plain tensor at a fixed address for each parameter, for kernels that take raw pointers.
+
+    Gradients flow back through them. They are copies, so changing one raises.
+    """
+    tensors = tuple(p.clone() if isinstance(p, Weight) else p for p in parameters)
+    yield tensors
+    for parameter, tensor in zip(parameters, tensors, strict=True):
+        # Bytes are compared because a raw pointer leaves no other trace.
+        if tensor is not parameter and not torch.equal(_bytes(tensor), _bytes(parameter)):
+            _refuse_write(cast(Weight, parameter), "a write or a step inside gathered()")
+
+
+def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().view(torch.int32 if tensor.itemsize == 4 else torch.int16)

@@ -1,0 +1,1 @@
+"""Records what a rank does during `shardkeep.profile`."""

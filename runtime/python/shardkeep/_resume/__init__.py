@@ -1,0 +1,1 @@
+"""The training loop's own state, and how a restarted script gets back to its place."""

@@ -1,0 +1,40 @@
+"""All that differs between the CPU and a GPU, on this side of the native client."""
+
+import functools
+
+import torch
+
+from .._native import Error
+from .job import client, identity
+
+HOST = torch.device("cpu")
+
+
+@functools.cache
+def device() -> torch.device:
+    """Where this trainer's tensors belong. A GPU also becomes the current one."""
+    gpu = identity().gpu
+    if gpu is None:
+        return HOST
+    if not torch.cuda.is_available():
+        raise Error(
+            f"the job has device: cuda, but PyTorch {torch.__version__} finds no GPU; use a CUDA build"
+        )
+    torch.cuda.set_device(gpu)
+    return torch.device("cuda", gpu)
+
+
+def stream() -> int:
+    """The stream in which the last operator queued its kernels."""
+    gpu = identity().gpu
+    return 0 if gpu is None else torch._C._cuda_getCurrentRawStream(gpu)
+
+
+def slab_tensor(slab: int, dtype: torch.dtype) -> torch.Tensor:
+    """The sidecar's memory itself. The client keeps it mapped."""
+    address, size, is_on_gpu = client().map(slab)
+    where = device() if is_on_gpu else HOST
+    storage = torch._C._construct_storage_from_data_pointer(address, where, size)
+    # It outlives the mode in which it is first asked for.
+    with torch.inference_mode(False):
+        return torch.empty(0, dtype=dtype, device=where).set_(storage, 0, (size // dtype.itemsize,), (1,))
