@@ -294,7 +294,7 @@ def test_an_error_ends_the_profile_and_leaves_nothing_switched_on(job, folder):
     assert counts(folder)["layer"] == 1
     assert hooks() == before
     train(model, optimizer)
-    assert not any(part["spans"] for part in json.loads(shardkeep._runtime.job.client().take_recorded()))
+    assert not any(part["spans"] for part in json.loads(shardkeep._session.session.client.take_recorded()))
 
 
 @on(ALONE)

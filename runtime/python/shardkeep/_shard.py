@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.optim import Optimizer
 
+from . import _torch
 from ._io import load, recipe, save
 from ._native import Error
 from ._optim import optimizer as _optimizer
@@ -21,16 +22,17 @@ from ._params import gradients, precision
 from ._params.gradients import ShardedParameter
 from ._params.survey import survey
 from ._params.weight import exact, refuse_max_norm
-from ._resume import state as _state
+from ._resume import state
 from ._runtime import memory, watchdog
 from ._runtime.device import device
-from ._runtime.job import client, identity
 from ._runtime.memory import Stored
+from ._session import session
 
 M = TypeVar("M", bound=nn.Module)
 
-_next_tensor = itertools.count()
-_hooked: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+
+class _Hooked(weakref.WeakSet[nn.Module]):
+    """The modules that have our `state_dict` hooks."""
 
 
 def shard(
@@ -65,17 +67,25 @@ def shard(
         for name, parameter in parameters.items():
             _rehearse_swap(name, parameter)
         _guard_process()
-        manifest = _manifest(layouts, trainable, kept, _optimizer.moments(optimizer))
-        positions = client().register(manifest, watchdog.started())
-        call = _state.trainer.shard_calls
+        manifest = _manifest(layouts, trainable, kept, _optimizer.moment_count(optimizer))
+        positions = session.client.register(manifest, watchdog.started())
+        call = session.shard_calls
         for (name, parameter), position in zip(parameters.items(), positions, strict=True):
-            stored = Stored(next(_next_tensor), call, name, *position, layouts[name], trainable[name])
-            if not _state.is_kept(call):
+            stored = Stored(
+                next(session.tensor_ids),
+                call,
+                name,
+                *position,
+                layouts[name],
+                trainable[name],
+                state.is_kept(call),
+            )
+            if not stored.is_restored:
                 memory.write(stored, loaders[parameter]("cpu") if parameter in loaders else parameter)
             _replace(parameter, stored)
     for tensor in kept.values():
         load.fill(tensor, loaders.get(tensor))
-        if identity().data_world_size > 1 and tensor.layout == torch.strided:
+        if session.identity.data_world_size > 1 and tensor.layout == torch.strided:
             memory.share(tensor)
 
     _hook_modules(model)
@@ -85,7 +95,7 @@ def shard(
     if optimizer is not None:
         _thaw(optimizer)
         _optimizer.attach(optimizer)
-    _state.add_model(model, functools.partial(recipe.describe, model))
+    state.add_model(model, functools.partial(recipe.describe, model))
     if device().type == "cuda":
         # What the parameters took is now needed by the sidecar, which cannot reach PyTorch's cache.
         torch.cuda.empty_cache()
@@ -95,15 +105,12 @@ def shard(
 @contextlib.contextmanager
 def _without_weak_references(model: nn.Module) -> Iterator[None]:
     """Recurrent modules keep weak references to their weights, and those would forbid a swap."""
-    recurrent = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
-    for module in recurrent:
-        module._flat_weight_refs = []
-        vars(module)["flatten_parameters"] = _leave_unflattened
-    try:
+    with contextlib.ExitStack() as undo:
+        for module in model.modules():
+            if isinstance(module, nn.RNNBase):
+                undo.callback(_torch.drop_flat_weights(module))
+                vars(module)["flatten_parameters"] = _leave_unflattened
         yield
-    finally:
-        for module in recurrent:
-            module._init_flat_weights()
 
 
 def _leave_unflattened() -> None:
@@ -144,10 +151,10 @@ def _replace(parameter: Any, stored: Stored) -> None:
     sharded = ShardedParameter.wrap(stored, stored.layout)
     vars(sharded).update(vars(parameter))
     sharded._original_dtype = parameter.dtype
-    hooks, later_hooks = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
+    hooks, later_hooks = _torch.gradient_hooks(parameter)
     torch.utils.swap_tensors(parameter, sharded)
     # The same dictionaries, because the hooks' handles remove from those.
-    parameter._backward_hooks, parameter._post_accumulate_grad_hooks = hooks, later_hooks
+    _torch.set_gradient_hooks(parameter, (hooks, later_hooks))
     users = list(later_hooks or ())
     gradients.intercept(parameter)
     for key in users:  # They run after ours.
@@ -163,16 +170,16 @@ def _thaw(optimizer: Optimizer) -> None:
 
 def _hook_modules(model: nn.Module) -> None:
     for module in model.modules():
-        if module._parameters and module not in _hooked:
-            _hooked.add(module)
-            module._register_state_dict_hook(save.put_master_weights)
-            module._register_load_state_dict_pre_hook(_load_by_copying, with_module=True)
+        if _torch.own_parameters(module) and module not in session[_Hooked]:
+            session[_Hooked].add(module)
+            module.register_state_dict_post_hook(save.put_master_weights)
+            module.register_load_state_dict_pre_hook(_load_by_copying)
 
 
 def _load_by_copying(module: nn.Module, state: Any, prefix: str, metadata: dict[str, Any], *_: Any) -> None:
     """With `assign=True`, loading would put plain tensors in the place of sharded ones."""
     metadata["assign_to_params_buffers"] = False
-    for key in (prefix + name for name in module._parameters):
+    for key in (prefix + name for name in _torch.own_parameters(module)):
         if isinstance(state.get(key), torch.Tensor):
             state[key] = exact(state[key])
 
@@ -186,7 +193,7 @@ def _guard_process() -> None:
 
 
 def _refuse_replacement(module: nn.Module, name: str, new: nn.Parameter | None) -> None:
-    old = module._parameters.get(name)
+    old = _torch.own_parameters(module).get(name)
     if isinstance(old, ShardedParameter) and not isinstance(new, ShardedParameter):
         raise Error(
             f"{old._stored.name} is sharded, and a parameter in its place would not be trained; replace it "

@@ -9,9 +9,8 @@ from typing import Any
 import torch
 
 from .._native import Error
-from .._resume import state
 from .._runtime import watchdog
-from .._runtime.job import client
+from .._session import session
 from . import transfers
 from .rows import Pushed, select
 from .transfers import Pull, Table
@@ -29,7 +28,8 @@ class _Shared:
     pushed: Pushed = field(default_factory=Pushed)
 
 
-_tables: dict[str, _Shared] = {}
+class _Tables(dict[str, _Shared]):
+    """By name."""
 
 
 class History:
@@ -49,10 +49,12 @@ class History:
             raise Error(f"{description} is too large for any machine")
         if dtype in _QUANTIZED:
             raise Error(f"{description} would lose the scale of its values; keep their int_repr() instead")
-        if name not in _tables:
+        if name not in session[_Tables]:
             watchdog.watch()
-            _tables[name] = _Shared(description, Table.create(name, description, self.rows, self.dim, dtype))
-        self._shared = _tables[name]
+            session[_Tables][name] = _Shared(
+                description, Table.create(name, description, self.rows, self.dim, dtype)
+            )
+        self._shared = session[_Tables][name]
         if self._shared.description != description:
             raise Error(f"{self._shared.description} exists already; give {description} another name")
 
@@ -90,10 +92,10 @@ class History:
     def flush(self) -> None:
         """Commits this table's pushes without an optimizer step. Every rank must call it."""
         # While the script catches up after a restart, the table has newer rows already.
-        if state.is_replaying():
+        if session.is_replaying:
             return
         with _committing([self._shared]):
-            client().flush_table(self._shared.table.id, watchdog.started())
+            session.client.flush_table(self._shared.table.id, watchdog.started())
 
 
 def _size(name: str, value: Any) -> int:
@@ -105,17 +107,17 @@ def _size(name: str, value: Any) -> int:
 
 def pushes() -> dict[str, Any]:
     """Those that wait for the next step."""
-    return {name: shared.pushed.runs for name, shared in _tables.items() if shared.pushed.runs}
+    return {name: shared.pushed.runs for name, shared in session[_Tables].items() if shared.pushed.runs}
 
 
 def replace_pushes(runs: dict[str, Any]) -> None:
-    for name, shared in _tables.items():
+    for name, shared in session[_Tables].items():
         shared.pushed = Pushed(runs.get(name, ()))
 
 
 def committing() -> contextlib.AbstractContextManager[None]:
     """Has the step that is made inside commit the pushes to every table."""
-    return _committing(list(_tables.values())) if _tables else contextlib.nullcontext()
+    return _committing(list(session[_Tables].values())) if session[_Tables] else contextlib.nullcontext()
 
 
 @contextlib.contextmanager

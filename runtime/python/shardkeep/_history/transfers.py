@@ -11,9 +11,9 @@ import torch
 
 from .._native import PUSHES, SLOTS, Error
 from .._runtime import device
-from .._runtime import memory as _memory
-from .._runtime.job import client
+from .._runtime.memory import slab_tensor
 from .._runtime.watchdog import started
+from .._session import session
 from .rows import Pushed
 
 _ALIGN_BYTES = 64
@@ -41,17 +41,17 @@ class Table:
     def create(cls, name: str, description: str, rows: int, dim: int, dtype: torch.dtype) -> "Table":
         row_bytes = _round_up(dim * dtype.itemsize, 2)
         # The sidecar would fail the job. It tells the size of a slot only with the first table.
-        if _queue.slot_bytes and row_bytes > _queue.slot_bytes - _ALIGN_BYTES:
+        if session[_Queue].slot_bytes and row_bytes > session[_Queue].slot_bytes - _ALIGN_BYTES:
             raise Error(
                 f"a row of {description} takes {row_bytes} bytes, but a transfer holds "
-                f"{_queue.slot_bytes - _ALIGN_BYTES}; raise ioPool.bufferSize"
+                f"{session[_Queue].slot_bytes - _ALIGN_BYTES}; raise ioPool.bufferSize"
             )
-        id, rows_per_member, slots, slot_bytes = client().create_table(
+        id, rows_per_member, slots, slot_bytes = session.client.create_table(
             name, description, rows, row_bytes, started()
         )
-        if not _queue.slot_bytes:
-            _queue.slot_bytes = slot_bytes
-            _queue.free.extend(range(0, slots * slot_bytes, slot_bytes))
+        if not session[_Queue].slot_bytes:
+            session[_Queue].slot_bytes = slot_bytes
+            session[_Queue].free.extend(range(0, slots * slot_bytes, slot_bytes))
         return cls(dim, dtype, row_bytes, id, rows_per_member, slot_bytes)
 
     def pieces(self, rows: int) -> list[slice]:
@@ -85,14 +85,14 @@ class Pull:
         self._values = _empty(len(rows), table)
         bits = as_bits(self._values)
         self._pieces = [_Piece(table, rows[at], bits[at], pushed) for at in table.pieces(len(rows))]
-        _queue.add(self._pieces)
+        session[_Queue].add(self._pieces)
 
     def wait(self) -> torch.Tensor:
         """The rows, in a tensor of their own."""
         with exclusive():
             for piece in self._pieces:
                 while not (piece.is_done or piece.error):
-                    _queue.finish_oldest()
+                    session[_Queue].finish_oldest()
                 if piece.error:
                     raise Error(f"cannot pull these rows: {piece.error}") from piece.error
             self._pieces, self._values = [], self._values.to(device.device())
@@ -116,8 +116,8 @@ class _Piece:
         if counts[-1] < len(rows):
             self.order = (rows // self.table.rows_per_member).to(torch.int16).argsort(stable=True)
             rows = rows[self.order]
-        self.values = self.table.lay_out(_memory.slab_tensor(SLOTS, torch.uint8)[offset:], rows, counts)
-        client().pull((self.table.id, offset, counts))
+        self.values = self.table.lay_out(slab_tensor(SLOTS, torch.uint8)[offset:], rows, counts)
+        session.client.pull((self.table.id, offset, counts))
 
     def finish(self) -> None:
         if self.order is None:
@@ -137,6 +137,7 @@ class _Queue:
     """
 
     def __init__(self) -> None:
+        self.lock = threading.RLock()
         self.slot_bytes = 0
         self.free: list[int] = []
         self.waiting: deque[_Piece] = deque()
@@ -155,7 +156,7 @@ class _Queue:
     def finish_oldest(self) -> None:
         offset, piece = self.running[0]
         # If the wait is cut short, the sidecar may still write to the slot, so the piece keeps it.
-        client().await_pull(offset)
+        session.client.await_pull(offset)
         try:
             piece.finish()
         except Exception as error:
@@ -164,14 +165,15 @@ class _Queue:
         self.add([])
 
 
-_lock = threading.RLock()
-_queue = _Queue()
-
-
 @contextlib.contextmanager
 def exclusive() -> Iterator[None]:
     """One thread at a time. Tensors made inside are ordinary ones, since they outlive the caller's mode."""
-    with _lock, torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+    with (
+        session[_Queue].lock,
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),
+    ):
         yield
 
 
@@ -181,8 +183,8 @@ def as_bits(values: torch.Tensor) -> torch.Tensor:
 
 def finish_pulls() -> None:
     """A commit must not reach a pull that was asked for before it."""
-    while _queue.running:
-        _queue.finish_oldest()
+    while session[_Queue].running:
+        session[_Queue].finish_oldest()
 
 
 def stage(runs: list[tuple[Table, torch.Tensor, torch.Tensor]]) -> None:
@@ -194,7 +196,7 @@ def stage(runs: list[tuple[Table, torch.Tensor, torch.Tensor]]) -> None:
     for table, rows, _ in pieces:
         batches.append((table.id, end, table.count(rows)))
         end += table.batch_bytes(len(rows))
-    client().stage(batches)
+    session.client.stage(batches)
     memory = device.slab_tensor(PUSHES, torch.uint8)
     for (table, rows, values), (_, offset, counts) in zip(pieces, batches, strict=True):
         table.lay_out(memory[offset:], rows, counts).copy_(values)

@@ -13,11 +13,12 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from .. import _torch
 from .._native import Error
 from .._params.weight import Weight
 from .._runtime import memory
 from .._runtime.device import device
-from .._runtime.job import identity
+from .._session import session
 from . import files, pretrained
 from .pretrained import Loader
 
@@ -38,22 +39,19 @@ def empty_weights() -> Iterator[None]:
 
     Buffers are real, because many are computed and are in no checkpoint. So is a parameter from outside.
     """
-    parameter_class: Any = nn.Parameter
-    construct = parameter_class.__new__
     made: set[int] = set()
 
     # Nothing about a parameter says when it was made. One from before cannot have any of these ids.
-    def record(*args: Any, **kwargs: Any) -> Any:
+    def record(construct: Any, *args: Any, **kwargs: Any) -> Any:
         parameter = construct(*args, **kwargs)
         made.add(id(parameter))
         return parameter
 
-    parameter_class.__new__ = staticmethod(record)
-    try:
-        with register_module_parameter_registration_hook(functools.partial(_empty, made)):
-            yield
-    finally:
-        parameter_class.__new__ = staticmethod(construct)
+    with (
+        _torch.patch("new_parameter", lambda new: staticmethod(functools.partial(record, new))),
+        register_module_parameter_registration_hook(functools.partial(_empty, made)),
+    ):
+        yield
 
 
 def _empty(made: set[int], module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
@@ -68,7 +66,7 @@ def locate(
     model: nn.Module, tensors: dict[str, torch.Tensor], weights: str | os.PathLike[str]
 ) -> dict[torch.Tensor, Loader]:
     """A loader for each of `tensors` that gets a new value. Only the first rank reads, but all raise."""
-    is_first = identity().data_rank == 0
+    is_first = session.identity.data_rank == 0
     try:
         loaders, findings = _locate(model, tensors, weights) if is_first else ({}, _Findings())
     except Error as error:

@@ -11,32 +11,34 @@ from typing import Any
 import torch
 from torch import nn
 
+from .. import _torch
 from .._native import Error
 from .._params import lost_writes
 from .._params.gradients import ShardedParameter
 from .._params.weight import Weight
 from .._runtime import memory
-from .._runtime.job import identity
+from .._session import session
 from . import pretrained, safetensors
 
 _State = dict[str, Any]
 
-# The copies in the `state_dict()` that is being built, so that tied weights are one tensor in it.
-_copies: "weakref.WeakValueDictionary[tuple[int, int], torch.Tensor]" = weakref.WeakValueDictionary()
+
+class _Copies(weakref.WeakValueDictionary[tuple[int, int], torch.Tensor]):
+    """Those in the `state_dict()` that is being built, so that tied weights are one tensor in it."""
 
 
 def put_master_weights(module: nn.Module, state: _State, prefix: str, metadata: Any) -> None:
     """A `state_dict()` hook that replaces the module's sharded parameters with whole copies."""
-    for name, parameter in module._parameters.items():
+    for name, parameter in _torch.own_parameters(module).items():
         weight = state.get(prefix + name)
         # With keep_vars=True the caller has asked for the parameter itself.
         if weight is not parameter and isinstance(weight, Weight):
             key = (id(state), weight._stored.id)
-            copy = _copies.get(key)
+            copy = session[_Copies].get(key)
             # An earlier dictionary may have had the same address.
             if copy is None or not any(value is copy for value in state.values()):
                 value = memory.read(weight._stored, _exact_dtype(weight))[0]
-                copy = _copies[key] = lost_writes.watched(value, weight._stored)
+                copy = session[_Copies][key] = lost_writes.watched(value, weight._stored)
             state[prefix + name] = copy
 
 
@@ -63,7 +65,7 @@ def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     A transformers or PEFT model is written so that `from_pretrained` loads it. Along a `model` axis, the
     first rank of each slice writes to the subfolder `slice-N`.
     """
-    job = identity()
+    job = session.identity
     if job.data_rank != 0:
         return
     path = Path(folder) if job.world_size == job.data_world_size else Path(folder, f"slice-{job.slice}")

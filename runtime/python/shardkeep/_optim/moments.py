@@ -6,33 +6,33 @@ from typing import Any, NoReturn
 import torch
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
+from .. import _torch
 from .._native import Error
 from .._params.gradients import ShardedParameter
+from .._session import session
 
 NAMES = {AdamW: ("exp_avg", "exp_avg_sq"), Adam: ("exp_avg", "exp_avg_sq"), SGD: ("momentum_buffer",)}
 
-# The tensors that have been given stand-ins.
-_sealed: "weakref.WeakKeyDictionary[Optimizer, set[int]]" = weakref.WeakKeyDictionary()
+
+class _SealedIds(weakref.WeakKeyDictionary[Optimizer, set[int]]):
+    """The tensors that have been given stand-ins."""
 
 
-class Sealed(torch.Tensor):
+class Sealed(_torch.Wrapper):
     """A value of `optimizer.state` that is in the sidecars. Any use raises."""
 
     parameter: ShardedParameter
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
     @classmethod
     def of(cls, parameter: ShardedParameter, name: str) -> "Sealed":
         shape = () if name == "step" else parameter.shape
-        sealed = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=torch.float32, device=parameter.device)
-        torch._C._set_throw_on_mutable_data_ptr(sealed)
+        sealed = cls.without_memory(shape, dtype=torch.float32, device=parameter.device)
         sealed.parameter = parameter
         return sealed
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:  # type: ignore[override]
-        operands = torch.utils._pytree.tree_leaves((args, kwargs))
+        operands = _torch.tree_leaves((args, kwargs))
         _refuse(next(x for x in operands if isinstance(x, Sealed)).parameter, "read or changed there")
 
     def __deepcopy__(self, memo: Any) -> NoReturn:
@@ -54,7 +54,7 @@ def _refuse(parameter: ShardedParameter, what: str) -> NoReturn:
 
 def seal(optimizer: Optimizer) -> None:
     """Gives stand-ins to the parameters that are new, and raises if those of the others are gone."""
-    sealed = _sealed.setdefault(optimizer, set())
+    sealed = session[_SealedIds].setdefault(optimizer, set())
     names = NAMES[type(optimizer)] + (() if type(optimizer) is SGD else ("step",))
     for group in optimizer.param_groups:
         for parameter in group["params"] if group.get("momentum", True) else ():
@@ -71,5 +71,5 @@ def seal(optimizer: Optimizer) -> None:
 
 def seal_afresh(optimizer: Optimizer) -> None:
     """Loading has emptied `optimizer.state`."""
-    _sealed.pop(optimizer, None)
+    session[_SealedIds].pop(optimizer, None)
     seal(optimizer)

@@ -4,7 +4,6 @@ import functools
 import itertools
 import json
 import math
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -17,33 +16,33 @@ from .._native import Error
 from .._params import gradients, lost_writes
 from .._params.gradients import ShardedParameter
 from .._resume import loop
-from .._resume import state as _state
 from .._runtime import memory, standby
 from .._runtime.device import device
-from .._runtime.job import client
 from .._runtime.watchdog import started
-from . import moments as _moments
+from .._session import session
+from . import moments
 
 _Group = dict[str, Any]
 
-_numbers: "weakref.WeakKeyDictionary[Optimizer, int]" = weakref.WeakKeyDictionary()
-_stepped: set[int] = set()
+
+class _Stepped(set[int]):
+    """The numbers of the optimizers that have stepped in this process."""
 
 
 def check(optimizer: Optimizer) -> None:
     """Raises unless the sidecars can do exactly what this optimizer would."""
-    if type(optimizer) not in _moments.NAMES:
+    if type(optimizer) not in moments.NAMES:
         name = f"{type(optimizer).__module__}.{type(optimizer).__qualname__}"
         raise Error(f"the optimizer {name} is not supported; use torch.optim.AdamW, Adam or SGD")
     for group in optimizer.param_groups:
         _rule(optimizer, group)
 
 
-def moments(optimizer: Optimizer | None) -> int:
+def moment_count(optimizer: Optimizer | None) -> int:
     """How many arrays of state it keeps for each weight."""
     if optimizer is None or not any(group.get("momentum", True) for group in optimizer.param_groups):
         return 0
-    return len(_moments.NAMES[type(optimizer)])
+    return len(moments.NAMES[type(optimizer)])
 
 
 def _rule(optimizer: Optimizer, group: _Group) -> dict[str, Any]:
@@ -69,16 +68,15 @@ def _rule(optimizer: Optimizer, group: _Group) -> dict[str, Any]:
 
 def attach(optimizer: Optimizer) -> None:
     """Takes over an optimizer whose parameters are sharded, with any state that it has."""
-    if optimizer in _numbers:
+    if optimizer in session.optimizers:
         return
-    _numbers[optimizer] = len(_state.trainer.optimizers)
-    _state.trainer.optimizers.append(optimizer)
+    session.optimizers.append(optimizer)
     for parameter in _parameters(optimizer):
         _write_state(optimizer, parameter, optimizer.state.pop(parameter, {}))
-    _moments.seal(optimizer)
+    moments.seal(optimizer)
     optimizer.register_state_dict_post_hook(_add_state, prepend=True)
     optimizer.register_load_state_dict_pre_hook(_take_state)
-    optimizer.register_load_state_dict_post_hook(_moments.seal_afresh, prepend=True)
+    optimizer.register_load_state_dict_post_hook(moments.seal_afresh, prepend=True)
     optimizer.register_step_post_hook(_note_spent)
 
 
@@ -90,7 +88,7 @@ def intercept_steps() -> None:
 
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Steps inside the closure. The optimizer's own code then finds no gradients, and does nothing."""
-    if optimizer not in _numbers:
+    if optimizer not in session.optimizers:
         for parameter in _parameters(optimizer):
             raise Error(
                 f"this optimizer holds {parameter._stored.name}, which is sharded, but was not given to "
@@ -122,30 +120,30 @@ def _step(optimizer: Optimizer) -> None:
         groups.append(
             {"tensors": [{"start": id, "end": id + 1} for id in ids], "rule": _rule(optimizer, group)}
         )
-    number, parameters = _numbers[optimizer], _parameters(optimizer)
+    number, parameters = session.optimizers.index(optimizer), _parameters(optimizer)
     _refuse_spent(number, parameters)
-    _moments.seal(optimizer)
+    moments.seal(optimizer)
     lost_writes.check()
     step = {"optimizer": number, "groups": groups, "opens_iteration": loop.begin_step(number)}
-    if number not in _stepped:
-        _stepped.add(number)
+    if number not in session[_Stepped]:
+        session[_Stepped].add(number)
         standby.list_imports()
         if device().type == "cuda":
             # The sidecar is about to allocate the moments.
             torch.cuda.empty_cache()
     gradients.settle(parameters)
     with history.committing():
-        client().step(json.dumps(step), started())
+        session.client.step(json.dumps(step), started())
     gradients.consume(parameters)
     loop.end_step()
 
 
 def _note_spent(optimizer: Optimizer, *_: Any) -> None:
     """In plain PyTorch the gradients would still be there for another optimizer."""
-    others = {p._stored.id for o in _state.trainer.optimizers if o is not optimizer for p in _parameters(o)}
+    others = {p._stored.id for o in session.optimizers if o is not optimizer for p in _parameters(o)}
     for parameter in _parameters(optimizer) if others else ():
         if parameter._stored.id in others and parameter.requires_grad:
-            parameter._spent_by = _numbers[optimizer]
+            parameter._spent_by = session.optimizers.index(optimizer)
 
 
 def _refuse_spent(number: int, parameters: list[ShardedParameter]) -> None:
@@ -172,12 +170,12 @@ def _keyed(optimizer: Optimizer, state_dict: dict[str, Any]) -> list[tuple[int, 
 
 
 def _add_state(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
-    _moments.seal(optimizer)
+    moments.seal(optimizer)
     for key, parameter in _keyed(optimizer, state_dict):
         found = state_dict["state"].pop(key, {})
-        state = {name: value for name, value in found.items() if not isinstance(value, _moments.Sealed)}
-        for index, name in enumerate(_moments.NAMES[type(optimizer)]):
-            moment = (_numbers[optimizer], index)
+        state = {name: value for name, value in found.items() if not isinstance(value, moments.Sealed)}
+        for index, name in enumerate(moments.NAMES[type(optimizer)]):
+            moment = (session.optimizers.index(optimizer), index)
             value, steps = memory.read(parameter._stored, torch.float32, moment)
             if steps:
                 state |= {} if type(optimizer) is SGD else {"step": torch.tensor(float(steps))}
@@ -198,8 +196,8 @@ def _take_state(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, A
 def _write_state(
     optimizer: Optimizer, parameter: ShardedParameter, state: dict[str, Any], replaces: bool = False
 ) -> None:
-    for index, name in enumerate(_moments.NAMES[type(optimizer)]):
-        moment = (_numbers[optimizer], index)
+    for index, name in enumerate(moments.NAMES[type(optimizer)]):
+        moment = (session.optimizers.index(optimizer), index)
         lost_writes.forget(parameter._stored, moment)
         if state.get(name) is not None:
             memory.write(parameter._stored, state[name], moment, int(state.get("step", 1)))

@@ -14,7 +14,15 @@ from typing import Any
 
 import torch
 
-_latest: collections.deque[tuple[Any, ...]] = collections.deque(maxlen=1)
+from .. import _torch
+from .._session import session
+
+
+class _Latest(collections.deque[tuple[Any, ...]]):
+    """The lookup whose node has yet to be hooked, if any."""
+
+    def __init__(self) -> None:
+        super().__init__(maxlen=1)
 
 
 def note(
@@ -29,16 +37,16 @@ def note(
     is_plain = type(indices) is torch.Tensor and indices.is_cpu
     if is_plain and torch.is_grad_enabled() and weight.requires_grad and indices.numel() < len(weight):
         # A copy, since under hooks on saved tensors the script may reuse its own.
-        _latest.append((weakref.ref(output), indices.clone(), padding, by_frequency))
+        session[_Latest].append((weakref.ref(output), indices.clone(), padding, by_frequency))
 
 
 def follow() -> None:
     """For the next operator to call, since autograd makes the lookup's node only after it has returned."""
-    if not _latest:
+    if not session[_Latest]:
         return
     # Another thread may have been quicker.
     with contextlib.suppress(IndexError):
-        output, *arguments = _latest.pop()
+        output, *arguments = session[_Latest].pop()
         if (node := getattr(output(), "grad_fn", None)) and node.name() == "EmbeddingBackward0":
             node.register_prehook(functools.partial(_divert, *arguments))
 
@@ -48,7 +56,7 @@ def _divert(
     indices: torch.Tensor, padding: int, by_frequency: bool, gradients: tuple[Any, ...]
 ) -> tuple[None] | None:
     """Takes the rows, and leaves the node nothing to do."""
-    node: Any = torch._C._current_autograd_node()
+    node = _torch.current_node()
     accumulator = node.next_functions[0][0]
     if gradients[0] is None or not _is_only_summed(node, accumulator):
         return None
@@ -64,11 +72,10 @@ def _is_only_summed(node: Any, accumulator: Any) -> bool:
         return False
     weight = accumulator.variable
     # Not so under `autograd.grad`, `inputs=` or `create_graph`.
-    is_plain_backward = torch.autograd._is_checkpoint_valid() and not torch.is_grad_enabled()
+    is_plain_backward = _torch.accumulates_everywhere() and not torch.is_grad_enabled()
     if not (is_plain_backward and hasattr(weight, "_add_rows") and weight.requires_grad):
         return False
-    tables = [weight._backward_hooks or {}, weight._post_accumulate_grad_hooks]
-    tables += [*_hook_tables(node), *_hook_tables(accumulator)]
+    tables = [*filter(None, _torch.gradient_hooks(weight)), *_hook_tables(node), *_hook_tables(accumulator)]
     return all(_is_ours(hook) for table in tables for hook in table.values())
 
 

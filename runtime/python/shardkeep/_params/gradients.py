@@ -3,52 +3,50 @@
 import math
 import threading
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import torch
-from torch._ops import OpOverload
 
+from .. import _torch
 from .._native import Error
 from .._runtime import memory
 from .._runtime.device import device, stream
-from .._runtime.job import client, identity
 from .._runtime.memory import Stored
 from .._runtime.watchdog import started
-from .weight import Weight, aten
-
-# The C++ tensor's own `grad`, which holds a gradient only between autograd and our hook.
-_REAL_GRAD: Any = torch._C.TensorBase.grad
-_REAL_REQUIRES_GRAD: Any = torch._C.TensorBase.requires_grad
+from .._session import session
+from .._torch import OpOverload, aten
+from .weight import Weight
 
 _Rows = list[tuple[torch.Tensor, torch.Tensor]]
 """Parts of a gradient: indices, and the rows at them."""
 
 
+@dataclass
 class Backwards:
     """The backward passes of this process."""
 
-    count = 0
-    occasions = 0
+    count: int = 0
+    occasions: int = 0
     """Those, and each step and clip, before which another rank may have run a pass that this one has not."""
-    task = -1
+    task: int = -1
     """Autograd's number for the latest."""
-    is_scaled = False
+    is_scaled: bool = False
     """Whether `backward` started the one that is running."""
-    latest: dict[int, tuple[int, int]] = {}  # noqa: RUF012
+    latest: dict[int, tuple[int, int]] = field(default_factory=dict)
     """For each call of `shard`, the thread and the task that last gave its model a gradient."""
-    overtaken: dict[int, set[int]] = {}  # noqa: RUF012
+    overtaken: dict[int, set[int]] = field(default_factory=dict)
     """For each of those, the tasks that another thread has followed, and that must therefore be over."""
-    lock = threading.Lock()
-    discards: list[int] = []  # noqa: RUF012
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    discards: list[int] = field(default_factory=list)
     """The tensors whose gradients have been set to None, until the sidecar next needs to know."""
-    rows: dict[int, dict[int, _Rows]] = {}  # noqa: RUF012
+    rows: dict[int, dict[int, _Rows]] = field(default_factory=dict)
     """By tensor and autograd's task: those that wait for the rest of that tensor's gradient."""
 
 
-class ShardedParameter(Weight):
+class ShardedParameter(Weight, _torch.CountsAsParameter):
     """What `shard` turns a parameter into."""
 
-    _is_param = True
     _cleared_at: int
     """`Backwards.occasions` when its gradient was last consumed or discarded."""
     _awaits_optimizer = False
@@ -64,11 +62,11 @@ class ShardedParameter(Weight):
 
     @property
     def requires_grad(self) -> bool:
-        return bool(_REAL_REQUIRES_GRAD.__get__(self))
+        return bool(_torch.REAL_REQUIRES_GRAD.__get__(self))
 
     @requires_grad.setter
     def requires_grad(self, value: bool) -> None:
-        _REAL_REQUIRES_GRAD.__set__(self, value)
+        _torch.REAL_REQUIRES_GRAD.__set__(self, value)
         self._awaits_optimizer = False
 
     def requires_grad_(self, requires_grad: bool = True) -> "ShardedParameter":
@@ -94,11 +92,13 @@ class ShardedParameter(Weight):
         self._discard()
 
     def _may_have_gradient(self) -> bool:
-        return self._cleared_at < Backwards.occasions and (self.requires_grad or self._stored.is_trained)
+        return self._cleared_at < session[Backwards].occasions and (
+            self.requires_grad or self._stored.is_trained
+        )
 
     def _discard(self) -> None:
         if self._may_have_gradient():
-            Backwards.discards.append(self._stored.id)
+            session[Backwards].discards.append(self._stored.id)
         self._clear()
 
     def _zero(self) -> None:
@@ -107,19 +107,19 @@ class ShardedParameter(Weight):
         self._is_zeroed = had_gradient
 
     def _clear(self) -> None:
-        self._cleared_at = Backwards.occasions
+        self._cleared_at = session[Backwards].occasions
         self._is_held, self._is_zeroed, self._spent_by = False, False, None
 
     def _add_rows(self, accumulator: Any, indices: torch.Tensor, rows: torch.Tensor) -> None:
         """Adds to the gradient that its `accumulator` is about to get, if any. The indices must differ."""
-        task, waiting = torch._C._current_graph_task_id(), Backwards.rows.setdefault(self._stored.id, {})
+        task, waiting = _torch.backward_id(), session[Backwards].rows.setdefault(self._stored.id, {})
 
         def send_if_alone(*_: Any) -> None:
-            if task == torch._C._current_graph_task_id() and task in waiting:
+            if task == _torch.backward_id() and task in waiting:
                 _take(self, torch.zeros((), device=device()))
 
         hook = accumulator.register_hook(send_if_alone)
-        torch.autograd.Variable._execution_engine.queue_callback(hook.remove)
+        _torch.after_backward(hook.remove)
         waiting.setdefault(task, []).append((indices, rows))
 
     def _plain(self) -> torch.Tensor:
@@ -129,19 +129,16 @@ class ShardedParameter(Weight):
         return torch.nn.Parameter(value.to(self.device), self.requires_grad or self._awaits_optimizer)
 
 
-class Placeholder(torch.Tensor):
+class Placeholder(_torch.Wrapper):
     """A gradient that is summed in the sidecars. It can be zeroed, and any other use raises."""
 
     parameter: ShardedParameter
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
     @classmethod
     def of(cls, parameter: ShardedParameter) -> "Placeholder":
-        placeholder = torch.Tensor._make_wrapper_subclass(
-            cls, parameter.shape, parameter.stride(), dtype=parameter.dtype, device=parameter.device
+        placeholder = cls.without_memory(
+            parameter.shape, parameter.stride(), dtype=parameter.dtype, device=parameter.device
         )
-        torch._C._set_throw_on_mutable_data_ptr(placeholder)
         placeholder.parameter = parameter
         return placeholder
 
@@ -149,18 +146,18 @@ class Placeholder(torch.Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: OpOverload, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        operands = torch.utils._pytree.tree_leaves((args, kwargs))
+        operands = _torch.tree_leaves((args, kwargs))
         placeholders = [operand for operand in operands if isinstance(operand, Placeholder)]
         if op is aten.detach.default:
             return cls.of(args[0].parameter)
-        if op is aten._has_compatible_shallow_copy_type.default:
+        if op is _torch.CAN_ASSIGN_DATA:
             return True
-        if op is aten._amp_foreach_non_finite_check_and_unscale_.default:
+        if op is _torch.UNSCALE:
             raise Error(
                 "GradScaler cannot unscale gradients that are summed in the sidecars; remove it and call "
                 "shardkeep.backward(loss), which scales the loss if the job's precision is fp16"
             )
-        if op not in (aten.zero_.default, aten._foreach_zero_.default):
+        if op not in (aten.zero_.default, _torch.ZERO_EACH):
             _refuse_use(placeholders[0].parameter, str(op))
         for operand in operands:
             if isinstance(operand, Placeholder):
@@ -190,52 +187,52 @@ def _refuse_use(parameter: ShardedParameter, what: str) -> NoReturn:
 
 def intercept(parameter: ShardedParameter) -> None:
     """Makes the parameter require gradients, and sends them to the sidecar. The hook outlasts freezing."""
-    parameter._cleared_at = Backwards.occasions
+    parameter._cleared_at = session[Backwards].occasions
     parameter.requires_grad = True
     parameter.register_post_accumulate_grad_hook(_take_gradient)  # type: ignore[no-untyped-call]
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _take_gradient(parameter: ShardedParameter) -> None:
-    gradient = _REAL_GRAD.__get__(parameter)
-    _REAL_GRAD.__set__(parameter, None)
+    gradient = _torch.REAL_GRAD.__get__(parameter)
+    _torch.REAL_GRAD.__set__(parameter, None)
     if gradient is not None:
         _take(parameter, gradient.detach().to_dense())
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _take(parameter: ShardedParameter, gradient: torch.Tensor) -> None:
-    if identity().precision == "fp16" and not Backwards.is_scaled:
+    if session.identity.precision == "fp16" and not session[Backwards].is_scaled:
         raise Error(
             "under fp16 small gradients would round to zero; call shardkeep.backward(loss) instead, with no "
             "GradScaler"
         )
-    with Backwards.lock:
+    with session[Backwards].lock:
         _refuse_overlap(parameter._stored)
         _note_pass()
-        waiting = Backwards.rows.get(parameter._stored.id, {})
-        _send(parameter, gradient, waiting.pop(torch._C._current_graph_task_id(), []))
+        waiting = session[Backwards].rows.get(parameter._stored.id, {})
+        _send(parameter, gradient, waiting.pop(_torch.backward_id(), []))
 
 
 def _send(parameter: ShardedParameter, gradient: torch.Tensor, rows: _Rows) -> None:
     stored = parameter._stored
     stored.is_trained = True
     parameter._is_held, parameter._is_zeroed, parameter._spent_by = True, False, None
-    address, is_occupied = client().gradient_slot(stored.id)
+    address, is_occupied = session.client.gradient_slot(stored.id)
     slot = memory.place(stored, stored.layout, address)
     slot.add_(gradient) if is_occupied else slot.copy_(gradient)
     for indices, values in rows:
         slot.index_add_(0, indices, values)
-    client().gradient_written(stored.id, stream())
+    session.client.gradient_written(stored.id, stream())
 
 
 def _refuse_overlap(stored: Stored) -> None:
     """Autograd's lock does not cover our hook, so one thread could take a gradient as another adds to it."""
-    thread, task = threading.get_ident(), torch._C._current_graph_task_id()
-    other_thread, other_task = Backwards.latest.get(stored.shard_call, (thread, task))
-    Backwards.latest[stored.shard_call] = thread, task
+    thread, task = threading.get_ident(), _torch.backward_id()
+    other_thread, other_task = session[Backwards].latest.get(stored.shard_call, (thread, task))
+    session[Backwards].latest[stored.shard_call] = thread, task
     if other_thread != thread and other_task != task:
-        overtaken = Backwards.overtaken.setdefault(stored.shard_call, set())
+        overtaken = session[Backwards].overtaken.setdefault(stored.shard_call, set())
         if task in overtaken:
             raise Error(
                 f"two threads run backward through the model of {stored.name} at once, which can lose "
@@ -246,38 +243,37 @@ def _refuse_overlap(stored: Stored) -> None:
 
 def _note_pass() -> None:
     _report_discards()
-    task = torch._C._current_graph_task_id()
-    if task != Backwards.task:
-        Backwards.task = task
-        Backwards.count += 1
-        Backwards.occasions += 1
-        torch.autograd.Variable._execution_engine.queue_callback(_flush)
+    task = _torch.backward_id()
+    if task != session[Backwards].task:
+        session[Backwards].task = task
+        session[Backwards].count += 1
+        session[Backwards].occasions += 1
+        _torch.after_backward(_flush)
 
 
 def _flush() -> None:
     # Another thread's backward may be writing to a buffer.
-    with Backwards.lock:
-        client().flush()
+    with session[Backwards].lock:
+        session.client.flush()
 
 
 def _report_discards() -> None:
-    if Backwards.discards:
-        client().discard(Backwards.discards)
-        Backwards.discards = []
+    if session[Backwards].discards:
+        session.client.discard(session[Backwards].discards)
+        session[Backwards].discards = []
 
 
 def settle(parameters: Iterable[ShardedParameter]) -> None:
     """Tells the sidecar all that it needs before a step or a clip of these parameters."""
     _report_discards()
-    is_in_backward = torch._C._current_graph_task_id() != -1
     for parameter in parameters:
         # Only for these parameters, since another thread may be in the backward of another model.
-        if not is_in_backward:
-            Backwards.rows.pop(parameter._stored.id, None)  # What a backward that failed has left.
-            Backwards.overtaken.pop(parameter._stored.shard_call, None)
+        if not _torch.is_in_backward():
+            session[Backwards].rows.pop(parameter._stored.id, None)  # What a backward that failed has left.
+            session[Backwards].overtaken.pop(parameter._stored.shard_call, None)
         if parameter._is_zeroed:
             _send(parameter, torch.zeros((), device=device()), [])
-    Backwards.occasions += 1
+    session[Backwards].occasions += 1
 
 
 def consume(parameters: list[ShardedParameter]) -> None:
@@ -290,14 +286,14 @@ def consume(parameters: list[ShardedParameter]) -> None:
 
 def backward(loss: torch.Tensor, **options: Any) -> None:
     """`loss.backward(**options)`, with the dynamic loss scale that fp16 needs."""
-    _, _, scale = client().clock()
-    Backwards.is_scaled = True
+    _, _, scale = session.client.clock()
+    session[Backwards].is_scaled = True
     # Even if it reaches no weight here, as on a rank with no data.
-    Backwards.occasions += 1
+    session[Backwards].occasions += 1
     try:
         (loss if scale == 1 else loss.float() * scale).backward(**options)
     finally:
-        Backwards.is_scaled = False
+        session[Backwards].is_scaled = False
 
 
 def clip_grad_norm_(
@@ -323,7 +319,7 @@ def clip_grad_norm_(
                 "clip_grad_norm_ was given a parameter that is not sharded; call shardkeep.shard() first"
             )
     settle(sharded)
-    norm = client().clip([p._stored.id for p in sharded], float(max_norm), started())
+    norm = session.client.clip([p._stored.id for p in sharded], float(max_norm), started())
     if error_if_nonfinite and not math.isfinite(norm):
         raise Error(f"the norm of the gradients is {norm}, so they cannot be clipped")
     return torch.tensor(norm, dtype=torch.float32, device=device())

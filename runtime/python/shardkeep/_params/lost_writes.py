@@ -6,17 +6,25 @@ import warnings
 import weakref
 import zlib
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from .. import _torch
 from .._runtime.memory import Moment, Stored
+from .._session import session
 
 _Source = tuple[Stored, Moment | None]
 
-# By address: each copy, and what compares its memory with what it was.
-_live: dict[_Source, dict[int, tuple["weakref.ref[torch.Tensor]", Callable[[], None]]]] = {}
-_changed: set[_Source] = set()
+
+@dataclass
+class _Copies:
+    live: dict[_Source, dict[int, tuple[weakref.ref[torch.Tensor], Callable[[], None]]]] = field(
+        default_factory=dict
+    )
+    """By address: each copy, and what compares its memory with what it was."""
+    changed: set[_Source] = field(default_factory=set)
 
 
 def watched(value: torch.Tensor, stored: Stored, moment: Moment | None = None) -> torch.Tensor:
@@ -28,7 +36,7 @@ def watched(value: torch.Tensor, stored: Stored, moment: Moment | None = None) -
     memory = _memory_of(value)
     copy = torch.frombuffer(memory, dtype=value.dtype).as_strided(value.shape, value.stride()).detach()
     compare = weakref.finalize(memory, _compare, (stored, moment), value, zlib.crc32(memory))
-    _live.setdefault((stored, moment), {})[value.data_ptr()] = weakref.ref(copy), compare
+    session[_Copies].live.setdefault((stored, moment), {})[value.data_ptr()] = weakref.ref(copy), compare
     return copy
 
 
@@ -39,30 +47,33 @@ def _memory_of(value: torch.Tensor) -> Any:
 
 
 def _compare(source: _Source, value: torch.Tensor, checksum: int) -> None:
-    if _live.get(source, {}).pop(value.data_ptr(), None) and zlib.crc32(_memory_of(value)) != checksum:
-        _changed.add(source)
+    if (
+        session[_Copies].live.get(source, {}).pop(value.data_ptr(), None)
+        and zlib.crc32(_memory_of(value)) != checksum
+    ):
+        session[_Copies].changed.add(source)
 
 
 def forget(stored: Stored, moment: Moment | None = None) -> None:
     """Notes that a value has been loaded, so that changes to earlier copies of it may have arrived."""
-    _live.pop((stored, moment), None)
-    _changed.discard((stored, moment))
+    session[_Copies].live.pop((stored, moment), None)
+    session[_Copies].changed.discard((stored, moment))
 
 
 def check(is_last: bool = False) -> None:
     """Warns of the copies that have changed and were not loaded, whether or not they are still alive."""
-    for copies in list(_live.values()):
+    for copies in list(session[_Copies].live.values()):
         for reference, compare in list(copies.values()):
             copy = reference()
-            if is_last or (copy is not None and not copy.is_inference() and copy._version):
+            if is_last or (copy is not None and _torch.version(copy)):
                 compare()
     _warn()
 
 
 def _warn() -> None:
-    if _changed:
-        stored, moment = _changed.pop()
-        _changed.clear()
+    if session[_Copies].changed:
+        stored, moment = session[_Copies].changed.pop()
+        session[_Copies].changed.clear()
         name = f"the optimizer state of {stored.name}" if moment else stored.name
         warnings.warn(
             f"a write to {name} in a state_dict() changed only a copy, because it is sharded; give the "

@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.optim.swa_utils import AveragedModel
-from torch.utils._pytree import tree_map_only
 
-from .._runtime.job import identity
+from .. import _torch
+from .._session import session
 from .gradients import ShardedParameter
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -18,7 +17,7 @@ DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 def narrowed(model: nn.Module, parameters: list[nn.Parameter]) -> dict[torch.Tensor, torch.dtype]:
     """The parameters whose type must change to the job's precision."""
-    precision = _DTYPES[identity().precision]
+    precision = _DTYPES[session.identity.precision]
     # A model that already has weights in that precision has chosen which stay wider, as LoRA does.
     if precision == torch.float32 or any(parameter.dtype == precision for parameter in parameters):
         return {}
@@ -39,8 +38,8 @@ class _Cast:
     def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         if not kwargs and all(isinstance(x, torch.Tensor) and x.dtype != torch.float32 for x in args):
             return None
-        dtype = _DTYPES[identity().precision]
-        return tree_map_only(
+        dtype = _DTYPES[session.identity.precision]
+        return _torch.tree_map_only(
             torch.Tensor, lambda x: x.to(dtype) if x.dtype == torch.float32 else x, (args, kwargs)
         )
 
@@ -56,12 +55,14 @@ def _leave_inputs(*_: Any) -> None:
 @functools.cache
 def average_masters() -> None:
     """Has `AveragedModel`, which has no hooks and needs equal types, read masters for narrowed weights."""
-    update = AveragedModel.update_parameters
+    _torch.patch("average", _on_masters)
 
+
+def _on_masters(update: Any) -> Any:
     @functools.wraps(update)
-    def update_parameters(self: AveragedModel, model: Any) -> None:
+    def update_parameters(self: Any, model: Any) -> None:
         parameters = [p._plain() if isinstance(p, ShardedParameter) else p for p in model.parameters()]
         plain: Any = SimpleNamespace(parameters=lambda: iter(parameters), buffers=model.buffers)
         update(self, plain)
 
-    AveragedModel.update_parameters = update_parameters  # type: ignore[method-assign]
+    return update_parameters

@@ -10,9 +10,10 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 from torch.optim import Optimizer
 
+from .. import _torch
 from .._native import Error
 from .._runtime.device import HOST, device
-from .._runtime.job import has_sidecar
+from .._session import session
 from .gradients import ShardedParameter
 from .precision import DTYPE_NAMES
 
@@ -56,7 +57,7 @@ def _check(name: str, parameter: torch.Tensor) -> None:
     if parameter.device not in (HOST, device()) and not parameter.is_meta:
         fix = (
             "the job's spec.device gives this rank"
-            if has_sidecar()
+            if session.has_sidecar
             else "without `shardkeep run` it must be on"
         )
         raise Error(f"{name} is on {parameter.device}, but {fix} {device()}")
@@ -74,9 +75,9 @@ def _is_plain(tensor: torch.Tensor) -> bool:
 
 def _copy_derived_weights(module: nn.Module) -> None:
     """These hooks compute a weight before each forward pass. The last one still refers to the parameters."""
-    for hook in module._forward_pre_hooks.values():
+    for hook in _torch.forward_pre_hooks(module):
         if isinstance(hook, WeightNorm | SpectralNorm | BasePruningMethod):
-            name = hook._tensor_name if isinstance(hook, BasePruningMethod) else hook.name
+            name = _torch.pruned_name(hook) if isinstance(hook, BasePruningMethod) else hook.name
             setattr(module, name, getattr(module, name).detach().clone())
 
 

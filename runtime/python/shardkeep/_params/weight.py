@@ -10,44 +10,33 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeVar, cast
 
 import torch
-from torch._ops import OpOverload
 
+from .. import _torch
 from .._native import Error
 from .._runtime import memory
 from .._runtime.device import device, stream
-from .._runtime.job import client, identity
 from .._runtime.memory import Stored
+from .._session import session
+from .._torch import OpOverload, aten
 from . import embedding, lost_writes
 
-aten = torch.ops.aten
 W = TypeVar("W", bound="Weight")
 
-on_use: Callable[[Iterator["Weight"]], None] | None = None
-"""During a profile, is given the weights of each operator once they are there."""
 
-
-class Weight(torch.Tensor):
+class Weight(_torch.Wrapper):
     """A sharded parameter, or a view of one."""
 
     _stored: Stored
     _layout: torch.Tensor
     """A meta tensor that says which elements of the parameter this is."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
     @classmethod
     def wrap(cls: type[W], stored: Stored, layout: torch.Tensor) -> W:
         # A view must be an inference tensor exactly if its base is, and parameters never are.
         with torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
-            weight = torch.Tensor._make_wrapper_subclass(
-                cls,
-                layout.shape,
-                layout.stride(),
-                layout.storage_offset(),
-                dtype=layout.dtype,
-                device=device(),
+            weight = cls.without_memory(
+                layout.shape, layout.stride(), layout.storage_offset(), dtype=layout.dtype, device=device()
             )
-        torch._C._set_throw_on_mutable_data_ptr(weight)
         weight._stored, weight._layout = stored, layout
         return weight
 
@@ -114,13 +103,13 @@ _Handler = Callable[[OpOverload, tuple[Any, ...], dict[str, Any]], Any]
 def _handler(op: OpOverload) -> _Handler:
     if op is aten.copy_.default:
         return _copy_into
-    if op is aten._has_compatible_shallow_copy_type.default:
+    if op is _torch.CAN_ASSIGN_DATA:
         # Otherwise `module.half()` would replace the parameter, rather than assign to its `.data`.
         return lambda *_: True
     # Inference mode hands over composite operators whole, and `reshape` may or may not make a view.
-    if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd"):
+    if _torch.is_composite(op):
         return lambda op, args, kwargs: op.decompose(*args, **kwargs)
-    if op in (aten._conj.default, aten._neg_view.default):
+    if op in _torch.LAZY_VIEWS:
         return _view_of_copy
     if op.overloadpacket in _UNDECLARED_WRITES:
         return _normalize
@@ -130,15 +119,11 @@ def _handler(op: OpOverload) -> _Handler:
         return _renormalize
     if op in _UNDECLARED_VIEWS or op.is_view:
         return _view
-    return _write_or_compute if op._schema.is_mutable else _compute
+    return _write_or_compute if _torch.schema(op).is_mutable else _compute
 
 
 # Their results share memory with their input, although their schemas do not say so.
-_UNDECLARED_VIEWS = (
-    aten._unsafe_view.default,
-    aten.unsafe_split.Tensor,
-    aten.unsafe_split_with_sizes.default,
-)
+_UNDECLARED_VIEWS = (_torch.UNSAFE_VIEW, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
 
 # They update running statistics, although their schemas do not say so.
 _UNDECLARED_WRITES = (
@@ -167,7 +152,7 @@ def _view_of_copy(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any])
 
 
 def _normalize(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    named = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False))
+    named = dict(zip((argument.name for argument in _torch.schema(op).arguments), args, strict=False))
     if named.get("training", True):
         for weight in _weights((named["running_mean"], named["running_var"])):
             raise Error(
@@ -197,9 +182,9 @@ def refuse_max_norm(name: str) -> NoReturn:
 def _compute(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     embedding.follow()
     chunks = list(dict.fromkeys(weight._stored.chunk for weight in _weights((*args, *kwargs.values()))))
-    addresses = dict(zip(chunks, client().borrow(chunks), strict=True))
-    if on_use:
-        on_use(_weights((*args, *kwargs.values())))
+    addresses = dict(zip(chunks, session.client.borrow(chunks), strict=True))
+    if session.on_use:
+        session.on_use(_weights((*args, *kwargs.values())))
 
     def real(value: Any) -> Any:
         if isinstance(value, Weight):
@@ -210,18 +195,18 @@ def _compute(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
         """A custom operator may return its input, whose block is about to change hands."""
         if type(value) is torch.Tensor:
             slabs = (memory.slab_tensor(slab, value.dtype) for slab, _ in addresses.values())
-            is_alias = any(torch._C._is_alias_of(value, slab) for slab in slabs)  # type: ignore[attr-defined]
+            is_alias = any(_torch.is_alias_of(value, slab) for slab in slabs)
             return value.clone() if is_alias else value
         return type(value)(map(owned, value)) if isinstance(value, tuple | list) else value
 
     try:
         return owned(op(*map(real, args), **{name: real(value) for name, value in kwargs.items()}))
     finally:
-        client().release(chunks, stream())
+        session.client.release(chunks, stream())
 
 
 def _write_or_compute(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    for index, argument in enumerate(op._schema.arguments):
+    for index, argument in enumerate(_torch.schema(op).arguments):
         if argument.alias_info and argument.alias_info.is_write:
             for weight in _weights([args[index] if index < len(args) else kwargs.get(argument.name)]):
                 _refuse_write(weight, str(op))
@@ -247,7 +232,7 @@ def _copy_into(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 
 def _with_masters(stored: Stored, source: torch.Tensor) -> torch.Tensor:
     """Keeps each master whose working weight is unchanged, or `p.copy_(p.clamp(...))` would round it."""
-    if stored.layout.dtype == torch.float32 or not stored.is_trained or identity().data_rank != 0:
+    if stored.layout.dtype == torch.float32 or not stored.is_trained or session.identity.data_rank != 0:
         return source
     masters = memory.read(stored, torch.float32)[0]
     source = source.to("cpu", torch.float32)

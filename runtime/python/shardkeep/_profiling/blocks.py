@@ -20,7 +20,9 @@ from torch import nn
 from torch.autograd.graph import Node
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
+from .. import _torch
 from .._native import Error
+from .._session import session
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -38,7 +40,9 @@ _ENDINGS = {
     ),
 }
 
-_names: "weakref.WeakKeyDictionary[nn.Module, str]" = weakref.WeakKeyDictionary()
+
+class _Names(weakref.WeakKeyDictionary[nn.Module, str]):
+    """Those that the script has given."""
 
 
 def block(module: M, name: str) -> M:
@@ -49,14 +53,14 @@ def block(module: M, name: str) -> M:
         raise Error(f"a block's name must be a line of text, not {name!r}")
     if name == _OUTSIDE or name.endswith("_grad"):
         raise Error(f"profiles have a use of their own for the name {name!r}; give the block another")
-    _names[module] = name
+    session[_Names][module] = name
     return module
 
 
 def _name_of(module: nn.Module) -> str | None:
     kind: type = type(module)
     # A module that defines __eq__ may have no hash.
-    return (kind.__hash__ is not None and _names.get(module)) or _recognise(kind)
+    return (kind.__hash__ is not None and session[_Names].get(module)) or _recognise(kind)
 
 
 @functools.cache
@@ -149,9 +153,9 @@ class Blocks:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _enter_backward(self, occurrence: Occurrence, _: Any) -> None:
-        if self._task != (task := torch._C._current_graph_task_id()):
+        if self._task != (task := _torch.backward_id()):
             self._task = task
-            torch.autograd.Variable._execution_engine.queue_callback(self._leave_backward)
+            _torch.after_backward(self._leave_backward)
         self._backward = occurrence
         self._note()
 
@@ -162,7 +166,7 @@ class Blocks:
     def _current(self) -> Occurrence:
         if self._stack:
             return self._stack[-1][1]
-        return self._backward if is_in_backward() else self.outside
+        return self._backward if _torch.is_in_backward() else self.outside
 
     def _note(self) -> None:
         if (current := self._current()) is not self._switches[-1][1]:
@@ -171,8 +175,4 @@ class Blocks:
 
 def holds_up(trainer_thread: int) -> bool:
     """Whether the trainer waits for this thread. A GPU's backward has a thread of its own."""
-    return threading.get_ident() == trainer_thread or is_in_backward()
-
-
-def is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return threading.get_ident() == trainer_thread or _torch.is_in_backward()

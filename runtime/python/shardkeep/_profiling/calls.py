@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from .. import _torch
 from .blocks import holds_up
 
 Span = dict[str, Any]
@@ -40,25 +41,28 @@ class Calls:
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
-        wait, register = dist.Work.wait, c10d._register_pg_in_world
+        def timed(wait: Callable[..., bool]) -> Callable[..., bool]:
+            # The watchdog knows it by name.
+            def _timed_wait(work: dist.Work, *args: Any, **kwargs: Any) -> bool:
+                start = time.time_ns()
+                try:
+                    return wait(work, *args, **kwargs)
+                finally:
+                    self._waited(work, start, is_torchs=sys._getframe(1).f_globals is vars(c10d))
 
-        # `_distributed` knows it by name.
-        def _timed_wait(work: dist.Work, *args: Any, **kwargs: Any) -> bool:
-            start = time.time_ns()
-            try:
-                return wait(work, *args, **kwargs)
-            finally:
-                self._waited(work, start, is_torchs=sys._getframe(1).f_globals is vars(c10d))
+            return _timed_wait
 
-        def register_and_hook(pg: dist.ProcessGroup, *args: Any, **kwargs: Any) -> None:
+        def register_and_hook(register: Any, pg: dist.ProcessGroup, *args: Any, **kwargs: Any) -> None:
             register(pg, *args, **kwargs)
             undo.enter_context(self._hooking(pg))
 
         with contextlib.ExitStack() as undo:
             undo.callback(self._running.clear)
-            undo.enter_context(_replacing(dist.Work, "wait", _timed_wait))
-            undo.enter_context(_replacing(c10d, "_register_pg_in_world", register_and_hook))
-            for group in c10d._world.pg_map:
+            undo.enter_context(_torch.patch("wait", timed))
+            undo.enter_context(
+                _torch.patch("new_group", lambda old: functools.partial(register_and_hook, old))
+            )
+            for group in _torch.process_groups():
                 undo.enter_context(self._hooking(group))
             yield
 
@@ -125,13 +129,3 @@ def _tensors(kind: str, call: Any) -> dict[str, Any]:
         "dtype": next((str(tensor.dtype).removeprefix("torch.") for tensor in (*inputs, *outputs)), None),
         "bytes": max(sum(tensor.numel() * tensor.itemsize for tensor in side) for side in (inputs, outputs)),
     }
-
-
-@contextlib.contextmanager
-def _replacing(owner: Any, name: str, function: Callable[..., Any]) -> Iterator[None]:
-    original = vars(owner)[name]
-    setattr(owner, name, function)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)

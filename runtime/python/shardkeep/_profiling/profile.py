@@ -7,7 +7,6 @@ import json
 import os
 import re
 import tempfile
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -17,14 +16,14 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from .. import _torch
 from .._native import Error, write_timeline
-from .._params import weight as _weight
 from .._params.gradients import Backwards
 from .._params.weight import Weight
-from .._resume import state
-from .._runtime.job import client, identity, stats
+from .._runtime.job import stats
 from .._runtime.memory import Stored
-from .blocks import Blocks, Occurrence, is_in_backward
+from .._session import session
+from .blocks import Blocks, Occurrence
 from .calls import Calls, Span, span
 
 # A larger job's timeline is left to `shardkeep report`, since making it here would hold training up.
@@ -32,8 +31,6 @@ _MAX_RANKS_TO_MERGE = 16
 
 _GATHERS = ("all_gather", "broadcast", "partial_gather")
 _REDUCES = ("reduce_scatter", "reduce")
-
-_is_open = threading.Lock()
 
 
 @contextlib.contextmanager
@@ -46,7 +43,7 @@ def profile(path: str | os.PathLike[str]) -> Iterator[None]:
         raise Error(f"profile() takes the path of a folder, not a {type(path).__name__}")
     if not hasattr(torch.autograd.graph, "node_creation_hook"):
         raise Error(f"profile() needs hooks that PyTorch {torch.__version__} lacks; use 2.16 or newer")
-    if not _is_open.acquire(blocking=False):
+    if not session.profile_lock.acquire(blocking=False):
         raise Error("a profile is already being recorded; end it before starting another")
     try:
         folder = Path(path).expanduser().absolute()
@@ -62,7 +59,7 @@ def profile(path: str | os.PathLike[str]) -> Iterator[None]:
             raise
         _write(folder, recorder)
     finally:
-        _is_open.release()
+        session.profile_lock.release()
 
 
 class _Recorder:
@@ -74,16 +71,16 @@ class _Recorder:
         self._forwards: dict[int, int] = {}
         """When each forward pass began, by the number of backward passes before it."""
         self._steps: list[int] = []
-        self._step = client().clock()[0]
+        self._step = session.client.clock()[0]
         self._recorded: list[str] = []
         """By the native client and the sidecar, as JSON."""
         self._counters = stats()
         self._start = self._end = time.time_ns()
-        client().record(True)
+        session.client.record(True)
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
-        _weight.on_use = self._note_use
+        session.on_use = self._note_use
         try:
             with (
                 self._blocks.following(),
@@ -92,26 +89,26 @@ class _Recorder:
             ):
                 yield
         finally:
-            _weight.on_use = None
+            session.on_use = None
             self._end = time.time_ns()
 
     def _note_use(self, weights: Iterator[Weight]) -> None:
         now = time.time_ns()
-        if not is_in_backward():
-            self._forwards.setdefault(Backwards.count, now)
+        if not _torch.is_in_backward():
+            self._forwards.setdefault(session[Backwards].count, now)
         self._uses.extend((now, weight._stored) for weight in weights)
 
     def _note_step(self, *_: Any) -> None:
-        if self._step != (step := client().clock()[0]):
+        if self._step != (step := session.client.clock()[0]):
             self._step = step
             self._steps.append(time.time_ns())
             # So that the sidecar, whose memory is planned, never holds more than a step's.
-            self._recorded.append(client().take_recorded())
+            self._recorded.append(session.client.take_recorded())
 
     def finish(self) -> dict[str, Any]:
         """Stops the sidecar's part, and returns a `Recording` as the profile crate reads it."""
-        self._recorded.append(client().take_recorded())
-        client().record(False)
+        self._recorded.append(session.client.take_recorded())
+        session.client.record(False)
         recorded = [part for text in self._recorded for part in json.loads(text)]
         spans = [*self._calls.spans, *(span for part in recorded for span in part["spans"])]
         spans.sort(key=lambda span: span["start"])
@@ -128,7 +125,7 @@ class _Recorder:
 
         counters = stats()
         return {
-            **{name: getattr(identity(), name) for name in ("rank", "world_size", "precision")},
+            **{name: getattr(session.identity, name) for name in ("rank", "world_size", "precision")},
             **{name: counters[name] - self._counters[name] for name in ("evictions", "deadlines")},
             "start": self._start,
             "end": self._end,
@@ -146,7 +143,7 @@ class _Recorder:
         later_passes = [moment for moment in self._forwards.values() if start <= moment][1:]
         end = min([end, *later_passes])
         used = [stored for moment, stored in self._uses if start <= moment < end]
-        parameters = (p for model in state.trainer.models for p in model.module.parameters())
+        parameters = (p for model in session.models for p in model.module.parameters())
         sharded = {*used, *(p._stored for p in parameters if isinstance(p, Weight))}
         indices = {
             stored: index for index, stored in enumerate(sorted(sharded, key=lambda stored: stored.id))
@@ -186,7 +183,7 @@ def _causes(spans: list[Span], uses: list[tuple[int, Stored]]) -> Iterator[tuple
 
 def _clear(folder: Path) -> None:
     """Removes this rank's part of an earlier profile, and fails now if the folder is of no use."""
-    rank, world_size = identity().rank, identity().world_size
+    rank, world_size = session.identity.rank, session.identity.world_size
     with _explained(folder):
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -198,7 +195,7 @@ def _clear(folder: Path) -> None:
 
 
 def _write(folder: Path, recorder: _Recorder) -> None:
-    rank, world_size = identity().rank, identity().world_size
+    rank, world_size = session.identity.rank, session.identity.world_size
     recording = recorder.finish()
     with _explained(folder):
         if rank == 0:

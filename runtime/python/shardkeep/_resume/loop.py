@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 from .._history import table as history
 from .._native import Error
 from .._params import gradients
-from .._runtime.job import client, has_sidecar
-from . import frames, replay, rng, schedulers
-from . import state as _state
+from .._runtime.job import say
+from .._session import session
+from . import frames, replay, rng, schedulers, state
 from .passes import Pass
 from .stateful import check_stateful, left_out, remember, save_states
 
@@ -50,18 +50,15 @@ class _Loop:
     """Whether no later moment is known to end the iteration of the step that is being made."""
 
 
-_loop = _Loop()
-
-
 def step() -> int:
     """How many iterations have stepped an optimizer, across restarts."""
-    recalled = _state.recalled()
-    _state.trainer.has_read_step = True
+    recalled = state.recalled()
+    session[state.Trainer].has_read_step = True
     # Without `resumable`, this is how a script finds its place.
-    if recalled and _state.is_replaying() and not recalled[0]["loop"] and _state.trainer.shard_calls:
-        _state.catch_up(recalled[0], with_settings=False)
+    if recalled and session.is_replaying and not recalled[0]["loop"] and session.shard_calls:
+        state.catch_up(recalled[0], with_settings=False)
         history.replace_pushes({})
-    return client().clock()[0]
+    return session.client.clock()[0]
 
 
 def resumable(iterable: Iterable[T], **stateful: Any) -> Iterator[T]:
@@ -70,23 +67,26 @@ def resumable(iterable: Iterable[T], **stateful: Any) -> Iterator[T]:
     `stateful` names the objects, such as an LR scheduler, that a restart must put back as they were.
     """
     check_stateful(stateful)
-    return _Items(Pass(stateful, rng.generators_of(iterable), _loop.items), iterable)
+    return _Items(Pass(stateful, rng.generators_of(iterable), session[_Loop].items), iterable)
 
 
 def iterations(
     iterable: Iterable[T], stateful: dict[str, Any], mends: bool = False
 ) -> Generator[T, None, None]:
     """A pass for a caller that takes its items with `next`, and closes it."""
-    return _iterations(Pass(stateful, rng.generators_of(iterable), _loop.items, mends), iterable)
+    return _iterations(Pass(stateful, rng.generators_of(iterable), session[_Loop].items, mends), iterable)
 
 
 def upcoming_states() -> dict[str, Any]:
     """What the next pass will put back, by name. That is nothing unless the job stopped in it."""
-    return replay.states_at(_next_path()) if _state.is_replaying() else {}
+    return replay.states_at(_next_path()) if session.is_replaying else {}
 
 
 def _next_path() -> list[int]:
-    return [*(this.number for this in _loop.open), (_loop.open[-1] if _loop.open else _loop).children]
+    return [
+        *(this.number for this in session[_Loop].open),
+        (session[_Loop].open[-1] if session[_Loop].open else session[_Loop]).children,
+    ]
 
 
 class _Items(Iterator[T]):
@@ -104,7 +104,7 @@ class _Items(Iterator[T]):
             for item in self._items:  # noqa: UP028
                 yield item
         except GeneratorExit:
-            if self._pass in _loop.open and frames.is_break():
+            if self._pass in session[_Loop].open and frames.is_break():
                 _end_iteration(self._pass, is_last=True)
                 _close(self._pass)
             raise
@@ -113,72 +113,72 @@ class _Items(Iterator[T]):
 def _iterations(this: Pass, iterable: Iterable[T]) -> Generator[T, None, None]:
     _begin(this, iterable)
     try:
-        is_resumed = _state.is_replaying()
+        is_resumed = session.is_replaying
         for item in _resume(iterable) if is_resumed else iterable:
             if is_resumed and this.items:
                 _check_position(this)
             is_resumed = False
-            _loop.items += 1
-            this.count(item, _loop.items)
+            session[_Loop].items += 1
+            this.count(item, session[_Loop].items)
             this.loop = frames.asking_loop()
             _turn(None)
             yield item
-            if _state.is_replaying():
+            if session.is_replaying:
                 raise replay.missed()
-            if this not in _loop.open:
+            if this not in session[_Loop].open:
                 _reopen(this)
             _end_iteration(this, is_last=False)
     except GeneratorExit:
-        if this in _loop.open and this.children and not this.loop:
+        if this in session[_Loop].open and this.children and not this.loop:
             _warn(
                 "a pass was left unfinished after another had begun, so a restart may take one for the "
                 "other; take its items with `for`, or use them all"
             )
         raise
     finally:
-        if this in _loop.open and not sys.is_finalizing():
+        if this in session[_Loop].open and not sys.is_finalizing():
             _close(this)
 
 
 def _begin(this: Pass, iterable: Iterable[Any]) -> None:
     # Something has kept the generator of these alive past their `break`.
-    while _loop.open and (loop := _loop.open[-1].loop) and not loop.is_running():
-        _loop.open.pop()
-    if _loop.open and _loop.open[-1].yielded_at > this.called_at:
+    while session[_Loop].open and (loop := session[_Loop].open[-1].loop) and not loop.is_running():
+        session[_Loop].open.pop()
+    if session[_Loop].open and session[_Loop].open[-1].yielded_at > this.called_at:
         raise _interleaved()
-    parent = _loop.open[-1] if _loop.open else _loop
-    this.begin(iterable, parent.children, _loop.lead_in)
+    parent = session[_Loop].open[-1] if session[_Loop].open else session[_Loop]
+    this.begin(iterable, parent.children, session[_Loop].lead_in)
     parent.children += 1
-    _loop.open.append(this)
-    _loop.closed = _loop.flushed = None
-    _state.begin_pass()
+    session[_Loop].open.append(this)
+    session[_Loop].closed = session[_Loop].flushed = None
+    state.begin_pass()
     remember(this)
 
 
 def _resume(iterable: Iterable[T]) -> Iterator[T]:
-    items = replay.remainder(_loop.open, iterable)
-    if not _state.is_replaying():
+    items = replay.remainder(session[_Loop].open, iterable)
+    if not session.is_replaying:
         loop = replay.saved_loop()
-        _loop.paces = loop.get("paces", {})
-        _loop.flushed = _loop.open[-1] if loop.get("isLeftover") else None
+        session[_Loop].paces = loop.get("paces", {})
+        session[_Loop].flushed = session[_Loop].open[-1] if loop.get("isLeftover") else None
     return items
 
 
 def _check_position(this: Pass) -> None:
     if frames.is_counted():
-        _state.say(
+        say(
             f"warning: this pass goes on after {this.items} items, but an enumerate or islice around it "
             "counts from 0; put that inside, as in resumable(enumerate(loader))"
         )
 
 
 def _reopen(this: Pass) -> None:
-    if this is not _loop.closed:
+    if this is not session[_Loop].closed:
         raise _interleaved()
     _warn(
         "this pass goes on after a break, which a restart takes for its end; call resumable() for each loop"
     )
-    _loop.open.append(this)
+    session[_Loop].open.append(this)
 
 
 def _interleaved() -> Error:
@@ -189,32 +189,34 @@ def _interleaved() -> Error:
 
 
 def _close(this: Pass) -> None:
-    del _loop.open[_loop.open.index(this) :]
+    del session[_Loop].open[session[_Loop].open.index(this) :]
     _turn(this)
 
 
 def _turn(closed: Pass | None) -> None:
     """The script gets an item, or goes on after the pass that has closed."""
-    _loop.closed, _loop.backwards = closed, gradients.Backwards.count
-    _loop.stepped.clear()
-    if _state.is_replaying():
+    session[_Loop].closed, session[_Loop].backwards = closed, session[gradients.Backwards].count
+    session[_Loop].stepped.clear()
+    if session.is_replaying:
         replay.lead_in(_next_path())
-    elif has_sidecar():
-        _loop.lead_in = rng.capture()
+    elif session.has_sidecar:
+        session[_Loop].lead_in = rng.capture()
 
 
 def _end_iteration(this: Pass, is_last: bool) -> None:
-    depth = _loop.open.index(this) + 1
-    unfinished, _loop.open = _loop.open[depth:], _loop.open[:depth]
-    if _loop.stepper is this:
-        counts = schedulers.counts(_loop.open)
-        _loop.paces |= {name: count - _loop.counts.get(name, count) for name, count in counts.items()}
+    depth = session[_Loop].open.index(this) + 1
+    unfinished, session[_Loop].open = session[_Loop].open[depth:], session[_Loop].open[:depth]
+    if session[_Loop].stepper is this:
+        counts = schedulers.counts(session[_Loop].open)
+        session[_Loop].paces |= {
+            name: count - session[_Loop].counts.get(name, count) for name, count in counts.items()
+        }
     # The note at the step has the state of an unfinished child, and this one would not.
-    elif _loop.stepper not in unfinished or any(child.stateful or child.own for child in unfinished):
+    elif session[_Loop].stepper not in unfinished or any(child.stateful or child.own for child in unfinished):
         return
-    _loop.stepper = None
-    _note(_loop.open, is_final=True, is_last=is_last)
-    client().end_iteration()
+    session[_Loop].stepper = None
+    _note(session[_Loop].open, is_final=True, is_last=is_last)
+    session.client.end_iteration()
 
 
 def begin_step(optimizer: int) -> bool:
@@ -223,20 +225,20 @@ def begin_step(optimizer: int) -> bool:
     Outside `resumable`, an iteration ends when an optimizer comes round again.
     """
     leftover = _leftover()
-    passes = [*_loop.open, leftover] if leftover else _loop.open
-    _loop.ends_at_step = True
-    if _state.is_replaying() or (leftover and leftover is _loop.flushed):
+    passes = [*session[_Loop].open, leftover] if leftover else session[_Loop].open
+    session[_Loop].ends_at_step = True
+    if session.is_replaying or (leftover and leftover is session[_Loop].flushed):
         _repeat_step(passes)
         return False
-    if _loop.open and not leftover:
-        is_first = _loop.stepper is not _loop.open[-1]
-        _loop.stepper, _loop.ends_at_step = _loop.open[-1], False
+    if session[_Loop].open and not leftover:
+        is_first = session[_Loop].stepper is not session[_Loop].open[-1]
+        session[_Loop].stepper, session[_Loop].ends_at_step = session[_Loop].open[-1], False
     else:
-        if optimizer in _loop.stepped:
-            _loop.stepped.clear()
-        is_first, _loop.stepper = not _loop.stepped, None
-        _loop.stepped.add(optimizer)
-    if not passes and _loop.children:
+        if optimizer in session[_Loop].stepped:
+            session[_Loop].stepped.clear()
+        is_first, session[_Loop].stepper = not session[_Loop].stepped, None
+        session[_Loop].stepped.add(optimizer)
+    if not passes and session[_Loop].children:
         _warn(
             "this step is outside shardkeep.resumable(), so a restart from it cannot find the loop's place; "
             "take it inside a pass, even one of a single item"
@@ -245,43 +247,47 @@ def begin_step(optimizer: int) -> bool:
         this.has_stepped = True
         this.is_outer |= this is not passes[-1]
     if is_first:
-        _loop.counts = schedulers.counts(passes)
+        session[_Loop].counts = schedulers.counts(passes)
     _note(passes, is_final=False, is_last=leftover is not None)
     return is_first
 
 
 def end_step() -> None:
-    if _loop.ends_at_step:
-        client().end_iteration()
+    if session[_Loop].ends_at_step:
+        session.client.end_iteration()
 
 
 def _leftover() -> Pass | None:
     """The pass that has just ended, if a step now would take the gradients that it has left."""
-    closed = _loop.closed
-    if closed is None or _loop.backwards != gradients.Backwards.count:
+    closed = session[_Loop].closed
+    if closed is None or session[_Loop].backwards != session[gradients.Backwards].count:
         return None
     # A child that never steps only evaluates, or accumulates, for its parent.
-    return closed if closed.has_stepped or not _loop.open else None
+    return closed if closed.has_stepped or not session[_Loop].open else None
 
 
 def _repeat_step(passes: list[Pass]) -> None:
-    if not (_state.trainer.has_looped and replay.saved_loop()):
+    if not (session[state.Trainer].has_looped and replay.saved_loop()):
         raise Error(
-            f"the job goes on from step {client().clock()[0]}, but this step would train on data from before "
-            "it; loop over shardkeep.resumable(loader), or start from shardkeep.step() after shard()"
+            f"the job goes on from step {session.client.clock()[0]}, but this step would train on data "
+            "from before it; loop over shardkeep.resumable(loader), or start from shardkeep.step() "
+            "after shard()"
         )
-    if not _state.is_replaying() and (state := _state.recall()):
+    if not session.is_replaying and (saved := state.recall()):
         # The script steps its schedulers itself after all.
-        replay.put_back(passes, state[0])
+        replay.put_back(passes, saved[0])
     replay.empty_step()
 
 
 def _note(passes: list[Pass], is_final: bool, is_last: bool) -> None:
-    if not (passes and has_sidecar()):
-        return _state.note(None)
+    if not (passes and session.has_sidecar):
+        return state.note(None)
     counts = {} if is_final else schedulers.counts(passes)
-    lags = {name: _loop.counts[name] + _loop.paces.get(name, 1) - count for name, count in counts.items()}
-    _state.note(
+    lags = {
+        name: session[_Loop].counts[name] + session[_Loop].paces.get(name, 1) - count
+        for name, count in counts.items()
+    }
+    state.note(
         {
             "passes": [this.place() for this in passes],
             "isLast": is_last,
@@ -289,7 +295,7 @@ def _note(passes: list[Pass], is_final: bool, is_last: bool) -> None:
             "stateful": [save_states(this.stateful) for this in passes],
             "leftOut": left_out(passes),
             "pushes": history.pushes() if is_final else {},
-            "paces": _loop.paces,
+            "paces": session[_Loop].paces,
             # How often each scheduler has yet to step, unless the iteration has ended.
             "lags": None if is_final else lags,
         }
@@ -298,5 +304,5 @@ def _note(passes: list[Pass], is_final: bool, is_last: bool) -> None:
 
 def _warn(text: str) -> None:
     """Of what a restart would get wrong."""
-    if has_sidecar():
+    if session.has_sidecar:
         warnings.warn(text, stacklevel=2)

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from .. import _torch
 from . import rng
 from .frames import ForLoop
 
@@ -89,9 +90,7 @@ class Pass:
 
 def _has_workers(loader: Any) -> bool:
     """A loader with persistent workers draws a seed only when it starts them."""
-    return bool(
-        getattr(loader, "persistent_workers", False) and getattr(loader, "_iterator", None) is not None
-    )
+    return bool(getattr(loader, "persistent_workers", False) and _torch.has_started_workers(loader))
 
 
 def start_workers(loader: Any) -> None:

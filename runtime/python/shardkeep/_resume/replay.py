@@ -5,7 +5,8 @@ from typing import Any, TypeVar
 
 from .._history import table as history
 from .._native import Error
-from .._runtime.job import client, identity
+from .._runtime.job import say
+from .._session import session
 from . import rng, schedulers, state
 from .passes import Pass, start_workers
 from .stateful import load_states
@@ -42,8 +43,8 @@ def remainder(passes: list[Pass], iterable: Iterable[T]) -> Iterator[T]:
     tree, _ = state.recalled() or ({}, {})
     if not (loop := saved_loop()):
         raise Error(
-            f"the job took step {client().clock()[0]} outside shardkeep.resumable(), so its place in the "
-            "data is unknown; call shardkeep.step() after shard(), and skip that many iterations"
+            f"the job took step {session.client.clock()[0]} outside shardkeep.resumable(), so its place in "
+            "the data is unknown; call shardkeep.step() after shard(), and skip that many iterations"
         )
     this, path, wanted = passes[-1], [this.number for this in passes], _saved_path()
     if path > wanted:
@@ -52,7 +53,7 @@ def remainder(passes: list[Pass], iterable: Iterable[T]) -> Iterator[T]:
         start_workers(iterable)
         return iter(())
     place = loop["passes"][len(path) - 1]
-    old_size, size = tree["dataWorldSize"], identity().data_world_size
+    old_size, size = tree["dataWorldSize"], session.identity.data_world_size
     if path != wanted:
         # The iteration of an outer pass is not over, so it is yielded again.
         return this.skip(iterable, place, place["items"] - 1, checks=old_size == size)
@@ -66,7 +67,7 @@ def remainder(passes: list[Pass], iterable: Iterable[T]) -> Iterator[T]:
 
 def missed() -> Error:
     return Error(
-        f"the script has gone past the pass in which the job took step {client().clock()[0]}; after a "
+        f"the script has gone past the pass in which the job took step {session.client.clock()[0]}; after a "
         "restart it must make the same calls of shardkeep.resumable(), in the same order"
     )
 
@@ -76,15 +77,15 @@ def _catch_up(passes: list[Pass], tree: dict[str, Any]) -> None:
     schedulers.check_named(passes)
     state.compare_settings(tree)
     if names := loop.get("leftOut"):
-        state.say(
+        say(
             f"warning: only finished passes had {', '.join(names)}, which is not put back; if it is used "
             "again, name it in every call of resumable(), or in one around them all"
         )
     put_back(passes, tree)
     if loop["lags"] is not None and not passes[-1].mends:
         schedulers.catch_up(passes, loop["lags"])
-        state.say(
-            f"step {client().clock()[0]} was taken, but its iteration had not ended: the rest of it is "
+        say(
+            f"step {session.client.clock()[0]} was taken, but its iteration had not ended: the rest of it is "
             "skipped, even a break, and LR schedulers are caught up"
         )
 
@@ -103,9 +104,9 @@ def empty_step() -> None:
     """Has the step that is being made change nothing, since the job has taken it already."""
     _drop_gradients()
     history.replace_pushes({})
-    client().note(client().recall())
+    session.client.note(session.client.recall())
 
 
 def _drop_gradients() -> None:
-    for optimizer in state.trainer.optimizers:
+    for optimizer in session.optimizers:
         optimizer.zero_grad()

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from .. import _torch
 from .._runtime.device import device
 
 
@@ -64,6 +65,6 @@ def generators_of(loader: Any, depth: int = 8) -> list[torch.Generator]:
         # They have no attribute for what they wrap.
         parts = [p for held in gc.get_referents(loader) for p in (held if type(held) is tuple else [held])]
     else:
-        names = ("generator", "sampler", "batch_sampler", "_index_sampler", "iterable")
-        parts = [getattr(loader, name, None) for name in names]
+        names = ("generator", "sampler", "batch_sampler", "iterable")
+        parts = [*(getattr(loader, name, None) for name in names), _torch.index_sampler(loader)]
     return list({id(found): found for part in parts for found in generators_of(part, depth - 1)}.values())

@@ -5,7 +5,9 @@ from typing import Any
 
 from torch.optim.lr_scheduler import ChainedScheduler, LRScheduler, ReduceLROnPlateau
 
-from . import state
+from .. import _torch
+from .._runtime.job import say
+from .._session import session
 from .passes import Pass
 
 
@@ -15,7 +17,7 @@ def counts(passes: list[Pass]) -> dict[str, int]:
 
 def _count(scheduler: LRScheduler) -> int:
     if isinstance(scheduler, ChainedScheduler):
-        return _count(scheduler._schedulers[0])
+        return _count(_torch.chained_schedulers(scheduler)[0])
     return int(getattr(scheduler, "last_epoch", 0))
 
 
@@ -45,10 +47,10 @@ def check_named(passes: list[Pass]) -> None:
     # A named object may keep a scheduler's state in its own.
     inner = [part for value in named for part in getattr(value, "__dict__", {}).values()]
     holders: list[Any] = [*named, *(part for part in inner if isinstance(part, LRScheduler))]
-    for number, optimizer in enumerate(state.trainer.optimizers):
+    for number, optimizer in enumerate(session.optimizers):
         is_named = any(getattr(holder, "optimizer", None) is optimizer for holder in holders)
         if not is_named and any("initial_lr" in group for group in optimizer.param_groups):
-            state.say(
+            say(
                 f"warning: optimizer {number} has an LR scheduler that is not put back, and may start again; "
                 "name it, as in resumable(loader, scheduler=scheduler)"
             )

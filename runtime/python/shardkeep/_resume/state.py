@@ -11,11 +11,12 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
 
+from .. import _torch
 from .._native import Error
 from .._runtime.device import device
-from .._runtime.job import client, has_sidecar, identity
+from .._runtime.job import say
+from .._session import Model, session
 from . import rng, serialize
 
 # A larger buffer that no state_dict() has is taken for a constant table, until it is written to.
@@ -23,52 +24,34 @@ _SMALL_BUFFER_BYTES = 64 << 10
 
 
 @dataclass
-class Model:
-    """A module that was given to `shard`."""
-
-    module: nn.Module
-    recipe: dict[str, Any] = field(default_factory=dict)
-    """What `shardkeep export` needs to know of it."""
-    owners: list[tuple[str, nn.Module]] = field(default_factory=list)
-    """Its modules that have buffers, each with the prefix of their names."""
-    constants: dict[str, tuple[int, int]] = field(default_factory=dict)
-
-    def buffers(self) -> dict[str, tuple[nn.Module, str, torch.Tensor]]:
-        return {
-            prefix + name: (owner, name, buffer)
-            for prefix, owner in self.owners
-            for name, buffer in owner._buffers.items()
-            if buffer is not None and buffer.layout == torch.strided
-        }
-
-
-@dataclass
-class _Trainer:
-    models: list[Model] = field(default_factory=list)
-    optimizers: list[Optimizer] = field(default_factory=list)
-    shard_calls: int = 0
+class Trainer:
     recipes: torch.Tensor = field(default_factory=lambda: serialize.from_bytes(b"[]"))
     first_settings: list[str] = field(default_factory=list)
     """Each optimizer's numbers when a pass first saw it, as JSON."""
-    has_caught_up: bool = False
     has_looped: bool = False
     has_read_step: bool = False
 
 
-trainer = _Trainer()
+def _buffers(model: Model) -> dict[str, tuple[nn.Module, str, torch.Tensor]]:
+    return {
+        prefix + name: (owner, name, buffer)
+        for prefix, owner in model.owners
+        for name, buffer in _torch.own_buffers(owner).items()
+        if buffer is not None and buffer.layout == torch.strided
+    }
 
 
 @functools.cache
 def recalled() -> tuple[dict[str, Any], dict[str, torch.Tensor]] | None:
     """The state that this process goes on from, and its buffers, unless the job is new."""
-    if state := recall():
-        atexit.register(_check_exit, client().clock()[0])
+    if state := recall() if session.is_replaying else None:
+        atexit.register(_check_exit, session.client.clock()[0])
     return state
 
 
 def recall() -> tuple[dict[str, Any], dict[str, torch.Tensor]] | None:
     """A copy that no object has been given, and so none has changed."""
-    data = client().recall() if has_sidecar() else b""
+    data = session.client.recall() if session.has_sidecar else b""
     try:
         return serialize.unpack(data) if data else None
     except (ValueError, TypeError, KeyError, RuntimeError) as error:
@@ -77,7 +60,7 @@ def recall() -> tuple[dict[str, Any], dict[str, torch.Tensor]] | None:
 
 def _check_exit(step: int) -> None:
     # An uncaught exception has said more already.
-    if trainer.has_caught_up or hasattr(sys, "last_value"):
+    if not session.is_replaying or hasattr(sys, "last_value"):
         return
     text = (
         f"the script has ended before its loop was back at step {step}, so nothing was trained, and any "
@@ -85,7 +68,7 @@ def _check_exit(step: int) -> None:
         "shardkeep.resumable(range(epochs))"
     )
     # One that only evaluates, or that knows from step() that it has finished, may be right.
-    if not trainer.has_looped or trainer.has_read_step:
+    if not session[Trainer].has_looped or session[Trainer].has_read_step:
         return say(f"warning: {text}")
     print(f"shardkeep.Error: {text}", file=sys.stderr, flush=True)
     try:
@@ -95,73 +78,65 @@ def _check_exit(step: int) -> None:
         os._exit(1)
 
 
-def is_replaying() -> bool:
-    """Whether the script is still doing again what it had done before the step that it goes on from."""
-    return not trainer.has_caught_up and recalled() is not None
-
-
 def is_kept(shard_call: int) -> bool:
     """Whether the sidecars have newer values of that call's parameters than the script can have."""
     state = recalled()
-    return state is not None and is_replaying() and shard_call < state[0]["shardCalls"]
-
-
-def say(text: str) -> None:
-    if identity().rank == 0:
-        print(f"shardkeep: {text}", file=sys.stderr, flush=True)
+    return state is not None and session.is_replaying and shard_call < state[0]["shardCalls"]
 
 
 def add_model(module: nn.Module, describe: Callable[[int], dict[str, Any]]) -> None:
     """Notes a call of `shard`. After a restart, the module's buffers are put back."""
-    known = next((model for model in trainer.models if model.module is module), None)
+    known = next((model for model in session.models if model.module is module), None)
     model = known or Model(module)
-    trainer.models += [] if known else [model]
-    number = next(at for at, other in enumerate(trainer.models) if other is model)
+    session.models += [] if known else [model]
+    number = next(at for at, other in enumerate(session.models) if other is model)
     modules = module.named_modules()
     model.owners = [(f"buffer{number}/{name}." if name else f"buffer{number}/", m) for name, m in modules]
-    model.owners = [(prefix, owner) for prefix, owner in model.owners if owner._buffers]
+    model.owners = [(prefix, owner) for prefix, owner in model.owners if _torch.own_buffers(owner)]
     model.constants = {
         key: _identify(buffer)
-        for key, (owner, name, buffer) in model.buffers().items()
-        if name in owner._non_persistent_buffers_set and buffer.nbytes > _SMALL_BUFFER_BYTES
+        for key, (owner, name, buffer) in _buffers(model).items()
+        if not _torch.is_persistent(owner, name) and buffer.nbytes > _SMALL_BUFFER_BYTES
     }
-    if has_sidecar() and identity().data_rank == 0:
+    if session.has_sidecar and session.identity.data_rank == 0:
         model.recipe = describe(number)
-        trainer.recipes = serialize.from_bytes(json.dumps([m.recipe for m in trainer.models]).encode())
-    if is_kept(trainer.shard_calls):
+        session[Trainer].recipes = serialize.from_bytes(
+            json.dumps([m.recipe for m in session.models]).encode()
+        )
+    if is_kept(session.shard_calls):
         _restore_buffers(model)
-    trainer.shard_calls += 1
+    session.shard_calls += 1
 
 
 def _identify(buffer: torch.Tensor) -> tuple[int, int]:
-    return buffer.data_ptr(), 0 if buffer.is_inference() else buffer._version
+    return buffer.data_ptr(), _torch.version(buffer)
 
 
 def note(loop: dict[str, Any] | None) -> None:
     """Gives the sidecar the state as it is now, for the next step or end of an iteration."""
-    if not has_sidecar():
+    if not session.has_sidecar:
         return
-    named = {"exports": trainer.recipes}
-    for model in trainer.models:
-        for key, (_, _, buffer) in model.buffers().items():
+    named = {"exports": session[Trainer].recipes}
+    for model in session.models:
+        for key, (_, _, buffer) in _buffers(model).items():
             if key not in model.constants or model.constants[key] != _identify(buffer):
                 named[key] = buffer
     tree = {
-        "shardCalls": trainer.shard_calls,
-        "dataWorldSize": identity().data_world_size,
+        "shardCalls": session.shard_calls,
+        "dataWorldSize": session.identity.data_world_size,
         "random": rng.capture(),
-        "settings": [[_settings(group) for group in o.param_groups] for o in trainer.optimizers],
-        "firstSettings": trainer.first_settings,
+        "settings": [[_settings(group) for group in o.param_groups] for o in session.optimizers],
+        "firstSettings": session[Trainer].first_settings,
         "loop": loop,
     }
-    client().note(serialize.pack(tree, named))
+    session.client.note(serialize.pack(tree, named))
 
 
 def begin_pass() -> None:
-    trainer.has_looped = True
-    for optimizer in trainer.optimizers[len(trainer.first_settings) :]:
+    session[Trainer].has_looped = True
+    for optimizer in session.optimizers[len(session[Trainer].first_settings) :]:
         groups = [_settings(group) for group in optimizer.param_groups]
-        trainer.first_settings.append(json.dumps(groups, default=torch.Tensor.tolist))
+        session[Trainer].first_settings.append(json.dumps(groups, default=torch.Tensor.tolist))
 
 
 def compare_settings(tree: dict[str, Any]) -> None:
@@ -169,7 +144,7 @@ def compare_settings(tree: dict[str, Any]) -> None:
     saved = tree.get("firstSettings", [])
     changes = {
         f"{name} from {old[name]} to {new[name]}": None
-        for texts in zip(saved, trainer.first_settings, strict=False)
+        for texts in zip(saved, session[Trainer].first_settings, strict=False)
         for old, new in zip(*map(json.loads, texts), strict=False)
         for name in old
         if old[name] != new.get(name, old[name])
@@ -179,7 +154,7 @@ def compare_settings(tree: dict[str, Any]) -> None:
             f"the script has changed {', '.join(changes)}, but the job goes on with its own settings; to "
             "change them, set them inside the loop"
         )
-    trainer.first_settings[: len(saved)] = saved
+    session[Trainer].first_settings[: len(saved)] = saved
 
 
 def _settings(group: dict[str, Any]) -> dict[str, Any]:
@@ -196,22 +171,22 @@ def _settings(group: dict[str, Any]) -> dict[str, Any]:
 def catch_up(tree: dict[str, Any], with_settings: bool) -> None:
     """Puts the state back, and ends the replay."""
     rng.restore(tree["random"])
-    for model in trainer.models:
+    for model in session.models:
         _restore_buffers(model)
-    for optimizer, saved in zip(trainer.optimizers, tree["settings"] if with_settings else (), strict=False):
+    for optimizer, saved in zip(session.optimizers, tree["settings"] if with_settings else (), strict=False):
         for group, settings in zip(optimizer.param_groups, saved, strict=False):
             group.update(settings)
-    trainer.has_caught_up = True
+    session.is_replaying = False
 
 
 def _restore_buffers(model: Model) -> None:
     _, tensors = recalled() or ({}, {})
     for prefix, owner in model.owners:
-        for name, buffer in owner._buffers.items():
+        for name, buffer in _torch.own_buffers(owner).items():
             if (saved := tensors.get(prefix + name)) is None:
                 continue
             if buffer is None or buffer.shape != saved.shape:
-                owner._buffers[name] = saved.to(device(), copy=True)
+                _torch.own_buffers(owner)[name] = saved.to(device(), copy=True)
             # An expanded buffer cannot be written to, and is almost always equal already.
             elif not torch.equal(buffer, saved := saved.to(buffer)):
                 with torch.inference_mode(buffer.is_inference()):

@@ -8,11 +8,14 @@ from torch import nn
 
 from .._native import Error
 from .._params.weight import Weight
-from . import rng, state
+from .._runtime.job import say
+from .._session import session
+from . import rng
 from .passes import Pass
 
-# What any pass has had, by name and id.
-_seen: dict[tuple[str, int], Callable[[], Any]] = {}
+
+class _Seen(dict[tuple[str, int], Callable[[], Any]]):
+    """What any pass has had, by name and id."""
 
 
 def check_stateful(stateful: dict[str, Any]) -> None:
@@ -31,7 +34,7 @@ def _unsharded(stateful: dict[str, Any]) -> dict[str, Any]:
     def is_sharded(value: Any) -> bool:
         if isinstance(value, nn.Module):
             return any(isinstance(parameter, Weight) for parameter in value.parameters())
-        return any(value is optimizer for optimizer in state.trainer.optimizers)
+        return any(value is optimizer for optimizer in session.optimizers)
 
     return {name: value for name, value in stateful.items() if not is_sharded(value)}
 
@@ -46,7 +49,7 @@ def save_states(stateful: dict[str, Any]) -> dict[str, Any]:
 def load_states(stateful: dict[str, Any], states: dict[str, Any]) -> None:
     for name, value in _unsharded(stateful).items():
         if name not in states:
-            state.say(f"the job has no state for {name}, which starts afresh")
+            say(f"the job has no state for {name}, which starts afresh")
         elif rng.is_generator(value):
             rng.set_state(value, states[name])
         else:
@@ -54,13 +57,13 @@ def load_states(stateful: dict[str, Any], states: dict[str, Any]) -> None:
 
 
 def remember(this: Pass) -> None:
-    for key in [key for key, find in _seen.items() if find() is None]:
-        del _seen[key]
+    for key in [key for key, find in session[_Seen].items() if find() is None]:
+        del session[_Seen][key]
     for name, value in [*_unsharded(this.stateful).items(), *(("a loader's generator", g) for g in this.own)]:
         try:
-            _seen[name, id(value)] = weakref.ref(value)
+            session[_Seen][name, id(value)] = weakref.ref(value)
         except TypeError:
-            _seen[name, 0] = _holding(value)
+            session[_Seen][name, 0] = _holding(value)
 
 
 def _holding(value: Any) -> Callable[[], Any]:
@@ -70,4 +73,4 @@ def _holding(value: Any) -> Callable[[], Any]:
 def left_out(passes: list[Pass]) -> list[str]:
     """The names of what other passes have had, and a restart into these would not put back."""
     kept = {id(value) for this in passes for value in (None, *this.stateful.values(), *this.own)}
-    return sorted({name for (name, _), find in _seen.items() if id(find()) not in kept})
+    return sorted({name for (name, _), find in session[_Seen].items() if id(find()) not in kept})

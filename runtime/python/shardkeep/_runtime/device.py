@@ -4,8 +4,9 @@ import functools
 
 import torch
 
+from .. import _torch
 from .._native import Error
-from .job import client, identity
+from .._session import session
 
 HOST = torch.device("cpu")
 
@@ -13,7 +14,7 @@ HOST = torch.device("cpu")
 @functools.cache
 def device() -> torch.device:
     """Where this trainer's tensors belong. A GPU also becomes the current one."""
-    gpu = identity().gpu
+    gpu = session.identity.gpu
     if gpu is None:
         return HOST
     if not torch.cuda.is_available():
@@ -26,15 +27,15 @@ def device() -> torch.device:
 
 def stream() -> int:
     """The stream in which the last operator queued its kernels."""
-    gpu = identity().gpu
-    return 0 if gpu is None else torch._C._cuda_getCurrentRawStream(gpu)
+    gpu = session.identity.gpu
+    return 0 if gpu is None else _torch.raw_stream(gpu)
 
 
 def slab_tensor(slab: int, dtype: torch.dtype) -> torch.Tensor:
     """The sidecar's memory itself. The client keeps it mapped."""
-    address, size, is_on_gpu = client().map(slab)
+    address, size, is_on_gpu = session.client.map(slab)
     where = device() if is_on_gpu else HOST
-    storage = torch._C._construct_storage_from_data_pointer(address, where, size)
+    storage = _torch.storage_at(address, where, size)
     # It outlives the mode in which it is first asked for.
     with torch.inference_mode(False):
         return torch.empty(0, dtype=dtype, device=where).set_(storage, 0, (size // dtype.itemsize,), (1,))

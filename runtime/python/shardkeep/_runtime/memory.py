@@ -1,16 +1,15 @@
 """The memory that the sidecar shares, as tensors, and the values that pass through its window."""
 
 import functools
-import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 
 from .._native import WINDOW
-from .._resume import state
+from .._session import session
 from . import device
-from .job import client, identity
+from .job import say
 from .watchdog import started
 
 Address = tuple[int, int]
@@ -18,8 +17,6 @@ Address = tuple[int, int]
 
 Moment = tuple[int, int]
 """An optimizer's number, and which of its moments."""
-
-_window_lock = threading.Lock()
 
 
 @dataclass(eq=False, slots=True)
@@ -37,6 +34,8 @@ class Stored:
     """A meta tensor with its shape, strides and working type."""
     is_trained: bool
     """Whether it was trainable when it was sharded, or has had a gradient since."""
+    is_restored: bool
+    """Whether the sidecars had its value already, from before a restart."""
 
 
 slab_tensor = functools.cache(device.slab_tensor)
@@ -59,38 +58,38 @@ def read(stored: Stored, dtype: torch.dtype, moment: Moment | None = None) -> tu
     value = torch.empty_like(stored.layout, dtype=dtype, device="cpu")
     steps = 0
     for start, piece, window in _pieces(_in_memory_order(value), torch.float32):
-        steps = client().read((stored.id, moment, start, start + len(piece)))
+        steps = session.client.read((stored.id, moment, start, start + len(piece)))
         piece.copy_(window)
     return value, steps
 
 
 def write(stored: Stored, value: torch.Tensor, moment: Moment | None = None, steps: int = 0) -> None:
     """Stores the first rank's `value` as the weights or a moment. Every rank of the slice must call it."""
-    if state.is_kept(stored.shard_call):
+    if stored.is_restored and session.is_replaying:
         return _explain_replay()
     value = value.detach()
     if (value.shape, value.stride()) != (stored.layout.shape, stored.layout.stride()):
         value = torch.empty_like(stored.layout, dtype=value.dtype, device=value.device).copy_(value)
     for start, piece, window in _pieces(_in_memory_order(value), torch.float32):
-        if identity().data_rank == 0:
+        if session.identity.data_rank == 0:
             window.copy_(piece)
-        client().write((stored.id, moment, start, start + len(piece)), steps, started())
+        session.client.write((stored.id, moment, start, start + len(piece)), steps, started())
 
 
 @functools.cache
 def _explain_replay() -> None:
-    state.say("the script loads weights or optimizer state again; the job keeps the newer ones that it has")
+    say("the script loads weights or optimizer state again; the job keeps the newer ones that it has")
 
 
 def share(tensor: torch.Tensor) -> None:
     """Gives `tensor` the first rank's value. Every rank of the slice must call it."""
-    is_source = identity().data_rank == 0
+    is_source = session.identity.data_rank == 0
     tensor = tensor.detach()
     value = tensor.clone(memory_format=torch.contiguous_format)
     for _, piece, window in _pieces(_in_memory_order(value).view(torch.uint8), torch.uint8):
         if is_source:
             window.copy_(piece)
-        client().share(len(piece), started())
+        session.client.share(len(piece), started())
         piece.copy_(window)
     # An expanded buffer cannot be written to, and is almost always equal already.
     if not is_source and not torch.equal(tensor, value):
@@ -104,7 +103,7 @@ def _in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
 def _pieces(flat: torch.Tensor, dtype: torch.dtype) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
     """Each piece of `flat` that fits the window, with its start and as much of the window."""
     window = slab_tensor(WINDOW, dtype)
-    with _window_lock:
+    with session.window_lock:
         for start in range(0, len(flat), len(window)):
             piece = flat[start : start + len(window)]
             yield start, piece, window[: len(piece)]

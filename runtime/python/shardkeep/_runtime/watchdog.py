@@ -12,17 +12,15 @@ from typing import Any
 
 import torch.distributed as dist
 
+from .. import _torch
 from .._native import Error
-from .job import client, identity
+from .._session import session
 
 _WATCH_INTERVAL_SECONDS = 1.0
 _FIRST_NOTICE_SECONDS = 10.0
 
 # Our functions that wait for every rank, and what the user calls them.
 _MEETINGS = {"_step": "optimizer.step()", "clip_grad_norm_": "shardkeep.clip_grad_norm_()"}
-
-# How much of each group's count is due to sends and receives, which its members make unequally often.
-_transfers: "weakref.WeakKeyDictionary[dist.ProcessGroup, int]" = weakref.WeakKeyDictionary()
 
 # The calls that cannot return before every member of the group has made them.
 _BLOCKING = frozenset(
@@ -45,20 +43,24 @@ _BLOCKING = frozenset(
 )
 
 
+class _Transfers(weakref.WeakKeyDictionary[dist.ProcessGroup, int]):
+    """How much of each group's count is due to sends and receives, which its members make unequally often."""
+
+
 def started() -> list[tuple[str, int]]:
     """How many collectives this rank has started in each of its process groups."""
     if not dist.is_initialized():
         return []
-    counts = (_count(group) for group in list(dist.distributed_c10d._world.pg_map))
+    counts = (_count(group) for group in _torch.process_groups())
     return [count for count in counts if count]
 
 
 def _count(group: dist.ProcessGroup) -> tuple[str, int] | None:
     try:
-        count = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+        count = _torch.sequence_number(group)
     except RuntimeError:  # Not every backend counts.
         return None
-    return group.group_name, count - _transfers.get(group, 0)
+    return group.group_name, count - session[_Transfers].get(group, 0)
 
 
 def _uncounted(transfer: Callable[..., Any]) -> Callable[..., Any]:
@@ -68,7 +70,7 @@ def _uncounted(transfer: Callable[..., Any]) -> Callable[..., Any]:
         before = _count(group)
         work = transfer(group, *args, **kwargs)
         if before and (after := _count(group)):
-            _transfers[group] = _transfers.get(group, 0) + after[1] - before[1]
+            session[_Transfers][group] = session[_Transfers].get(group, 0) + after[1] - before[1]
         return work
 
     return call
@@ -81,7 +83,7 @@ def watch() -> None:
     Otherwise a rank in `optimizer.step()` and one in `dist.barrier()` could wait for each other for ever.
     """
     for name in ("send", "recv", "recv_anysource"):
-        setattr(dist.ProcessGroup, name, _uncounted(getattr(dist.ProcessGroup, name)))
+        _torch.patch(name, _uncounted)
     threading.Thread(target=_watch, args=(threading.get_ident(),), name="shardkeep", daemon=True).start()
 
 
@@ -94,7 +96,7 @@ def _watch(thread: int) -> None:
         current = _collectives_at(frame) if frame else []
         try:
             for collective in current if current == previous else ():
-                client().parked(identity().rank, *collective)
+                session.client.parked(session.identity.rank, *collective)
         except Error:  # The trainer learns of it at its own next call.
             return
         previous = current
@@ -138,8 +140,9 @@ def _is_meeting(frame: FrameType) -> bool:
 def _explain_wait(call: str, seconds: float) -> None:
     """A rank that waits in `recv`, or outside `torch.distributed`, cannot be told from a slow one."""
     print(
-        f"shardkeep: rank {identity().rank} has waited {seconds:.0f} s in {call}, which every rank must call "
-        "equally often; if another is not busy but waits for this one, as in dist.recv(), neither will go on",
+        f"shardkeep: rank {session.identity.rank} has waited {seconds:.0f} s in {call}, which every rank "
+        "must call equally often; if another is not busy but waits for this one, as in dist.recv(), neither "
+        "will go on",
         file=sys.stderr,
         flush=True,
     )

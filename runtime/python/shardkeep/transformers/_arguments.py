@@ -9,7 +9,7 @@ from transformers.training_args import OptimizerNames
 
 from .._native import Error
 from .._runtime.device import device
-from .._runtime.job import identity
+from .._session import session
 
 _CONFLICTS = {
     "deepspeed": "shardkeep does the sharding; remove it, and see the job's chunks and offload",
@@ -34,7 +34,7 @@ def check(args: TrainingArguments) -> None:
         raise Error(
             "with dataloader_in_order=False a restart could not tell which batches are left; remove it"
         )
-    job = identity()
+    job = session.identity
     if job.data_world_size != job.world_size:
         raise Error("the Trainer gives every rank the whole model; remove the model axis from processGroups")
     # Only then is the loss scaled.
@@ -51,7 +51,7 @@ def check_optimizer(args: TrainingArguments) -> None:
 
 def join_job(args: TrainingArguments) -> None:
     """Makes the arguments' device and ranks those of the job."""
-    job = identity()
+    job = session.identity
     if args.device.type == device().type == "cpu" and not args.use_cpu:
         # Unless it is told to use the CPU, accelerate takes each rank for the only one.
         args.use_cpu, args.dataloader_pin_memory = True, False

@@ -16,11 +16,12 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from transformers.trainer import TRAINING_ARGS_NAME
 from transformers.trainer_utils import TrainOutput
 
+from .. import _torch
 from .._io.save import save
 from .._native import Error
 from .._resume import loop, rng
-from .._resume import state as _state
-from .._runtime.job import log
+from .._runtime.job import log, say
+from .._session import session
 from . import _arguments
 from ._accelerator import ShardingAccelerator
 from ._progress import Place, Progress, Remainder
@@ -69,7 +70,7 @@ class Trainer(transformers.Trainer):
     def train(
         self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any
     ) -> TrainOutput:
-        self._progress, self._is_restarting = Progress(self), _state.is_replaying()
+        self._progress, self._is_restarting = Progress(self), session.is_replaying
         self._mended_step = None
         try:
             # What the sidecars have is newer, and the crash may have left a checkpoint half written.
@@ -100,7 +101,7 @@ class Trainer(transformers.Trainer):
         if saved := loop.upcoming_states().get("trainer"):
             self._progress.load_state_dict(saved)
         else:
-            _state.say("this call of train() had ended before the restart, so it does nothing")
+            say("this call of train() had ended before the restart, so it does nothing")
             self._progress.place.is_over = True
         place = self._progress.place
         return self.state.num_train_epochs if place.is_over else place.epoch, 0
@@ -143,8 +144,7 @@ class Trainer(transformers.Trainer):
         learning_rate = self._get_learning_rate()
         awaits_metric = isinstance(self.lr_scheduler, ReduceLROnPlateau | transformers.GreedyLR)
         if self.lr_scheduler and not (awaits_metric or self.accelerator.optimizer_step_was_skipped):
-            # Otherwise the scheduler warns that it has seen no step.
-            vars(self.optimizer)["_opt_called"] = True
+            _torch.mark_stepped(self.optimizer)
             self.lr_scheduler.step()
         self._mended_step = state.global_step = state.global_step + 1
         state.epoch = run["epoch"] + min(self._progress.place.batches / run["steps_in_epoch"], 1)

@@ -1,0 +1,92 @@
+"""The one owner of all that shardkeep remembers in a trainer. No other module has mutable globals."""
+
+import atexit
+import faulthandler
+import functools
+import itertools
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from ._native import SOCKET_VARIABLE, Client, Error, Identity
+
+# The `shardkeep` command imports this module, and must not wait for PyTorch.
+if TYPE_CHECKING:
+    from torch import nn
+    from torch.optim import Optimizer
+
+T = TypeVar("T")
+
+
+@dataclass
+class Model:
+    """A module that was given to `shard`."""
+
+    module: "nn.Module"
+    recipe: dict[str, Any] = field(default_factory=dict)
+    """What `shardkeep export` needs to know of it."""
+    owners: "list[tuple[str, nn.Module]]" = field(default_factory=list)
+    """Its modules that have buffers, each with the prefix of their names."""
+    constants: dict[str, tuple[int, int]] = field(default_factory=dict)
+
+
+class Session:
+    """What several sub-packages share is an attribute. The rest is `session[Kind]`."""
+
+    def __init__(self) -> None:
+        self.models: list[Model] = []
+        self.optimizers: list[Optimizer] = []
+        self.shard_calls = 0
+        self.tensor_ids = itertools.count()
+        self.metric_names: set[str] = set()
+        self.window_lock = threading.Lock()
+        self.profile_lock = threading.Lock()
+        self.on_use: Callable[[Iterator[Any]], None] | None = None
+        """During a profile, is given the weights of each operator once they are there."""
+        self._parts: dict[type, Any] = {}
+
+    def __getitem__(self, kind: type[T]) -> T:
+        """The state of one subject, made at first use. Its class stays beside the code that changes it."""
+        part: T = self._parts[kind] if kind in self._parts else self._parts.setdefault(kind, kind())
+        return part
+
+    @property
+    def has_sidecar(self) -> bool:
+        """Without one, nothing outlives this process."""
+        return _sidecar()[0] is not None
+
+    @functools.cached_property
+    def identity(self) -> Identity:
+        return Identity(*_sidecar())
+
+    @functools.cached_property
+    def client(self) -> Client:
+        connected = Client(*_sidecar())
+        atexit.register(connected.leave)
+        if self.has_sidecar:
+            # The launcher sends it at a step timeout. Other processes ignore it.
+            faulthandler.register(signal.SIGURG, 2, chain=True)
+        return connected
+
+    @functools.cached_property
+    def is_replaying(self) -> bool:
+        """Whether a restarted script has yet to reach the step that the job goes on from."""
+        return self.has_sidecar and bool(self.client.recall())
+
+
+def _sidecar() -> tuple[str | None, int]:
+    """The socket and the local rank. With no socket, this process runs a private runtime."""
+    if socket := os.environ.get(SOCKET_VARIABLE):
+        return socket, int(os.environ["LOCAL_RANK"])
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        raise Error(
+            f"WORLD_SIZE is {os.environ['WORLD_SIZE']} but there is no sidecar, so each process would train "
+            "alone; start the script with `shardkeep run` or in a TrainingJob, not with torchrun"
+        )
+    return None, 0
+
+
+session = Session()

@@ -1,0 +1,189 @@
+"""Every private name of PyTorch that shardkeep uses, and everything in PyTorch that it patches.
+
+`tests/training/test_torch.py` checks each of them, on the oldest supported PyTorch and on the newest.
+"""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch._C._distributed_c10d import HashStore as HashStore
+from torch._ops import OpOverload as OpOverload
+from torch.distributed import distributed_c10d as c10d
+from torch.optim.swa_utils import AveragedModel
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
+
+W = TypeVar("W", bound="Wrapper")
+
+# Patches
+
+PATCHED: dict[str, tuple[Any, str]] = {
+    # To tell sends and receives from collectives.
+    "send": (dist.ProcessGroup, "send"),
+    "recv": (dist.ProcessGroup, "recv"),
+    "recv_anysource": (dist.ProcessGroup, "recv_anysource"),
+    # To give it master weights.
+    "average": (AveragedModel, "update_parameters"),
+    # Only inside `empty_weights`.
+    "new_parameter": (nn.Parameter, "__new__"),
+    # Only inside `profile`.
+    "wait": (dist.Work, "wait"),
+    "new_group": (c10d, "_register_pg_in_world"),
+}
+
+
+def patch(name: str, wrap: Callable[[Any], Any]) -> contextlib.ExitStack[Any]:
+    """Replaces a function with `wrap(function)`: for good, or until the end of a `with` on the result."""
+    owner, attribute = PATCHED[name]
+    undo = contextlib.ExitStack()
+    undo.callback(setattr, owner, attribute, vars(owner)[attribute])
+    setattr(owner, attribute, wrap(getattr(owner, attribute)))
+    return undo
+
+
+# Tensors
+
+
+class Wrapper(torch.Tensor):
+    """A tensor with no memory, whose operators go to `__torch_dispatch__`."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def without_memory(cls: type[W], *layout: Any, dtype: torch.dtype, device: torch.device) -> W:
+        """`layout` is a shape, and then optionally strides and an offset."""
+        tensor = torch.Tensor._make_wrapper_subclass(cls, *layout, dtype=dtype, device=device)  # type: ignore[misc]
+        torch._C._set_throw_on_mutable_data_ptr(tensor)
+        return tensor
+
+
+class CountsAsParameter:
+    """Makes a subclass of `Tensor` pass `isinstance(x, nn.Parameter)`."""
+
+    _is_param = True
+
+
+# The C++ tensor's own attributes, for a subclass that overrides them.
+REAL_GRAD: Any = torch._C.TensorBase.grad
+REAL_REQUIRES_GRAD: Any = torch._C.TensorBase.requires_grad
+
+is_alias_of: Callable[[torch.Tensor, torch.Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
+storage_at = torch._C._construct_storage_from_data_pointer
+
+
+def version(tensor: torch.Tensor) -> int:
+    """How often it has been written to. PyTorch does not count that for an inference tensor."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def raw_stream(gpu: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(gpu)
+
+
+# Operators
+
+aten = torch.ops.aten
+CAN_ASSIGN_DATA = aten._has_compatible_shallow_copy_type.default
+UNSCALE = aten._amp_foreach_non_finite_check_and_unscale_.default
+ZERO_EACH = aten._foreach_zero_.default
+LAZY_VIEWS = (aten._conj.default, aten._neg_view.default)
+UNSAFE_VIEW = aten._unsafe_view.default
+
+
+def schema(op: OpOverload) -> Any:
+    return op._schema
+
+
+def is_composite(op: OpOverload) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
+
+
+# Autograd
+
+backward_id = torch._C._current_graph_task_id
+"""Autograd's number for the backward pass that this thread is in, or -1."""
+current_node: Callable[[], Any] = torch._C._current_autograd_node
+accumulates_everywhere: Callable[[], bool] = torch.autograd._is_checkpoint_valid
+"""False under `autograd.grad` and `backward(inputs=...)`."""
+
+
+def is_in_backward() -> bool:
+    return backward_id() != -1
+
+
+def after_backward(callback: Callable[[], Any]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def gradient_hooks(tensor: Any) -> tuple[Any, Any]:
+    """The dictionaries, or None, of `register_hook` and of `register_post_accumulate_grad_hook`."""
+    return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+
+
+def set_gradient_hooks(tensor: Any, hooks: tuple[Any, Any]) -> None:
+    tensor._backward_hooks, tensor._post_accumulate_grad_hooks = hooks
+
+
+# Modules
+
+
+def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, torch.Tensor | None]:
+    return module._buffers
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
+
+
+def forward_pre_hooks(module: nn.Module) -> list[Any]:
+    return list(module._forward_pre_hooks.values())
+
+
+def pruned_name(hook: Any) -> str:
+    return str(hook._tensor_name)
+
+
+def drop_flat_weights(module: nn.RNNBase) -> Callable[[], None]:
+    """Drops its weak references to its weights, and returns what makes them again."""
+    module._flat_weight_refs = []
+    return module._init_flat_weights
+
+
+# Schedulers and loaders
+
+
+def chained_schedulers(scheduler: Any) -> list[Any]:
+    return list(scheduler._schedulers)
+
+
+def mark_stepped(optimizer: Any) -> None:
+    """Otherwise its LR scheduler warns that it has seen no step."""
+    optimizer._opt_called = True
+
+
+def has_started_workers(loader: Any) -> bool:
+    return getattr(loader, "_iterator", None) is not None
+
+
+def index_sampler(loader: Any) -> Any:
+    return getattr(loader, "_index_sampler", None)
+
+
+# torch.distributed
+
+
+def process_groups() -> list[dist.ProcessGroup]:
+    return list(c10d._world.pg_map)
+
+
+def sequence_number(group: Any) -> int:
+    """How many collectives this rank has started in the group. Not every backend counts them."""
+    return int(group._get_sequence_number_for_group())
