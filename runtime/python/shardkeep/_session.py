@@ -7,6 +7,7 @@ import itertools
 import os
 import signal
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -21,15 +22,14 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-@dataclass
+@dataclass(eq=False)
 class Model:
-    """A module that was given to `shard`."""
+    """A module that was given to `shard`. Nothing here keeps it alive."""
 
-    module: "nn.Module"
-    recipe: dict[str, Any] = field(default_factory=dict)
-    """What `shardkeep export` needs to know of it."""
-    owners: "list[tuple[str, nn.Module]]" = field(default_factory=list)
-    """Its modules that have buffers, each with the prefix of their names."""
+    number: int
+    module: "weakref.ref[nn.Module]"
+    owners: "weakref.WeakValueDictionary[str, nn.Module]" = field(default_factory=weakref.WeakValueDictionary)
+    """Its modules that have buffers, by the prefix of their names. They may outlive it."""
     constants: dict[str, tuple[int, int]] = field(default_factory=dict)
 
 
@@ -37,8 +37,12 @@ class Session:
     """What several sub-packages share is an attribute. The rest is `session[Kind]`."""
 
     def __init__(self) -> None:
-        self.models: list[Model] = []
-        self.optimizers: list[Optimizer] = []
+        self._models: list[Model] = []
+        self.recipes: list[dict[str, Any] | None] = []
+        """By a model's number, what `shardkeep export` needs to know of it."""
+        self.optimizers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        """Those that are alive, each with its number. No number is given twice."""
+        self.optimizer_numbers = itertools.count()
         self.shard_calls = 0
         self.tensor_ids = itertools.count()
         self.metric_names: set[str] = set()
@@ -52,6 +56,20 @@ class Session:
         """The state of one subject, made at first use. Its class stays beside the code that changes it."""
         part: T = self._parts[kind] if kind in self._parts else self._parts.setdefault(kind, kind())
         return part
+
+    @property
+    def models(self) -> list[Model]:
+        """Those of which anything is alive."""
+        self._models = [model for model in self._models if model.module() is not None or model.owners]
+        return self._models
+
+    def model_of(self, module: "nn.Module") -> Model:
+        """The record of `module`, which is made at the first call."""
+        model = next((model for model in self.models if model.module() is module), None)
+        if model is None:
+            self._models.append(model := Model(len(self.recipes), weakref.ref(module)))
+            self.recipes.append(None)
+        return model
 
     @property
     def has_sidecar(self) -> bool:

@@ -70,7 +70,7 @@ def attach(optimizer: Optimizer) -> None:
     """Takes over an optimizer whose parameters are sharded, with any state that it has."""
     if optimizer in session.optimizers:
         return
-    session.optimizers.append(optimizer)
+    session.optimizers[optimizer] = next(session.optimizer_numbers)
     for parameter in _parameters(optimizer):
         _write_state(optimizer, parameter, optimizer.state.pop(parameter, {}))
     moments.seal(optimizer)
@@ -120,7 +120,7 @@ def _step(optimizer: Optimizer) -> None:
         groups.append(
             {"tensors": [{"start": id, "end": id + 1} for id in ids], "rule": _rule(optimizer, group)}
         )
-    number, parameters = session.optimizers.index(optimizer), _parameters(optimizer)
+    number, parameters = session.optimizers[optimizer], _parameters(optimizer)
     _refuse_spent(number, parameters)
     moments.seal(optimizer)
     lost_writes.check()
@@ -143,7 +143,7 @@ def _note_spent(optimizer: Optimizer, *_: Any) -> None:
     others = {p._stored.id for o in session.optimizers if o is not optimizer for p in _parameters(o)}
     for parameter in _parameters(optimizer) if others else ():
         if parameter._stored.id in others and parameter.requires_grad:
-            parameter._spent_by = session.optimizers.index(optimizer)
+            parameter._spent_by = session.optimizers[optimizer]
 
 
 def _refuse_spent(number: int, parameters: list[ShardedParameter]) -> None:
@@ -175,7 +175,7 @@ def _add_state(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
         found = state_dict["state"].pop(key, {})
         state = {name: value for name, value in found.items() if not isinstance(value, moments.Sealed)}
         for index, name in enumerate(moments.NAMES[type(optimizer)]):
-            moment = (session.optimizers.index(optimizer), index)
+            moment = (session.optimizers[optimizer], index)
             value, steps = memory.read(parameter._stored, torch.float32, moment)
             if steps:
                 state |= {} if type(optimizer) is SGD else {"step": torch.tensor(float(steps))}
@@ -197,7 +197,7 @@ def _write_state(
     optimizer: Optimizer, parameter: ShardedParameter, state: dict[str, Any], replaces: bool = False
 ) -> None:
     for index, name in enumerate(moments.NAMES[type(optimizer)]):
-        moment = (session.optimizers.index(optimizer), index)
+        moment = (session.optimizers[optimizer], index)
         lost_writes.forget(parameter._stored, moment)
         if state.get(name) is not None:
             memory.write(parameter._stored, state[name], moment, int(state.get("step", 1)))

@@ -47,7 +47,7 @@ def check_named(passes: list[Pass]) -> None:
     # A named object may keep a scheduler's state in its own.
     inner = [part for value in named for part in getattr(value, "__dict__", {}).values()]
     holders: list[Any] = [*named, *(part for part in inner if isinstance(part, LRScheduler))]
-    for number, optimizer in enumerate(session.optimizers):
+    for optimizer, number in session.optimizers.items():
         is_named = any(getattr(holder, "optimizer", None) is optimizer for holder in holders)
         if not is_named and any("initial_lr" in group for group in optimizer.param_groups):
             say(

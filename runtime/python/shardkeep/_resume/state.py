@@ -26,7 +26,7 @@ _SMALL_BUFFER_BYTES = 64 << 10
 @dataclass
 class Trainer:
     recipes: torch.Tensor = field(default_factory=lambda: serialize.from_bytes(b"[]"))
-    first_settings: list[str] = field(default_factory=list)
+    first_settings: dict[str, str] = field(default_factory=dict)
     """Each optimizer's numbers when a pass first saw it, as JSON."""
     has_looped: bool = False
     has_read_step: bool = False
@@ -35,7 +35,7 @@ class Trainer:
 def _buffers(model: Model) -> dict[str, tuple[nn.Module, str, torch.Tensor]]:
     return {
         prefix + name: (owner, name, buffer)
-        for prefix, owner in model.owners
+        for prefix, owner in model.owners.items()
         for name, buffer in _torch.own_buffers(owner).items()
         if buffer is not None and buffer.layout == torch.strided
     }
@@ -86,23 +86,19 @@ def is_kept(shard_call: int) -> bool:
 
 def add_model(module: nn.Module, describe: Callable[[int], dict[str, Any]]) -> None:
     """Notes a call of `shard`. After a restart, the module's buffers are put back."""
-    known = next((model for model in session.models if model.module is module), None)
-    model = known or Model(module)
-    session.models += [] if known else [model]
-    number = next(at for at, other in enumerate(session.models) if other is model)
-    modules = module.named_modules()
-    model.owners = [(f"buffer{number}/{name}." if name else f"buffer{number}/", m) for name, m in modules]
-    model.owners = [(prefix, owner) for prefix, owner in model.owners if _torch.own_buffers(owner)]
+    model = session.model_of(module)
+    model.owners.clear()
+    for name, owner in module.named_modules():
+        if _torch.own_buffers(owner):
+            model.owners[f"buffer{model.number}/{name}." if name else f"buffer{model.number}/"] = owner
     model.constants = {
         key: _identify(buffer)
         for key, (owner, name, buffer) in _buffers(model).items()
         if not _torch.is_persistent(owner, name) and buffer.nbytes > _SMALL_BUFFER_BYTES
     }
     if session.has_sidecar and session.identity.data_rank == 0:
-        model.recipe = describe(number)
-        session[Trainer].recipes = serialize.from_bytes(
-            json.dumps([m.recipe for m in session.models]).encode()
-        )
+        session.recipes[model.number] = describe(model.number)
+        session[Trainer].recipes = serialize.from_bytes(json.dumps(session.recipes).encode())
     if is_kept(session.shard_calls):
         _restore_buffers(model)
     session.shard_calls += 1
@@ -121,12 +117,15 @@ def note(loop: dict[str, Any] | None) -> None:
         for key, (_, _, buffer) in _buffers(model).items():
             if key not in model.constants or model.constants[key] != _identify(buffer):
                 named[key] = buffer
+    first = session[Trainer].first_settings
     tree = {
         "shardCalls": session.shard_calls,
         "dataWorldSize": session.identity.data_world_size,
         "random": rng.capture(),
-        "settings": [[_settings(group) for group in o.param_groups] for o in session.optimizers],
-        "firstSettings": session[Trainer].first_settings,
+        "settings": {
+            str(n): [_settings(group) for group in o.param_groups] for o, n in session.optimizers.items()
+        },
+        "firstSettings": {n: text for n in map(str, session.optimizers.values()) if (text := first.get(n))},
         "loop": loop,
     }
     session.client.note(serialize.pack(tree, named))
@@ -134,17 +133,19 @@ def note(loop: dict[str, Any] | None) -> None:
 
 def begin_pass() -> None:
     session[Trainer].has_looped = True
-    for optimizer in session.optimizers[len(session[Trainer].first_settings) :]:
+    for optimizer, number in session.optimizers.items():
         groups = [_settings(group) for group in optimizer.param_groups]
-        session[Trainer].first_settings.append(json.dumps(groups, default=torch.Tensor.tolist))
+        session[Trainer].first_settings.setdefault(
+            str(number), json.dumps(groups, default=torch.Tensor.tolist)
+        )
 
 
 def compare_settings(tree: dict[str, Any]) -> None:
     """Says so if the script has been given other numbers than the job began with."""
-    saved = tree.get("firstSettings", [])
+    saved, first = _by_optimizer(tree.get("firstSettings", [])), session[Trainer].first_settings
     changes = {
         f"{name} from {old[name]} to {new[name]}": None
-        for texts in zip(saved, session[Trainer].first_settings, strict=False)
+        for texts in ((saved[number], first[number]) for number in saved if number in first)
         for old, new in zip(*map(json.loads, texts), strict=False)
         for name in old
         if old[name] != new.get(name, old[name])
@@ -154,7 +155,12 @@ def compare_settings(tree: dict[str, Any]) -> None:
             f"the script has changed {', '.join(changes)}, but the job goes on with its own settings; to "
             "change them, set them inside the loop"
         )
-    session[Trainer].first_settings[: len(saved)] = saved
+    first.update(saved)
+
+
+def _by_optimizer(saved: list[Any] | dict[str, Any]) -> dict[str, Any]:
+    """Older checkpoints have a list."""
+    return saved if isinstance(saved, dict) else {str(number): entry for number, entry in enumerate(saved)}
 
 
 def _settings(group: dict[str, Any]) -> dict[str, Any]:
@@ -173,15 +179,16 @@ def catch_up(tree: dict[str, Any], with_settings: bool) -> None:
     rng.restore(tree["random"])
     for model in session.models:
         _restore_buffers(model)
-    for optimizer, saved in zip(session.optimizers, tree["settings"] if with_settings else (), strict=False):
-        for group, settings in zip(optimizer.param_groups, saved, strict=False):
+    saved = _by_optimizer(tree["settings"]) if with_settings else {}
+    for optimizer, number in session.optimizers.items():
+        for group, settings in zip(optimizer.param_groups, saved.get(str(number), ()), strict=False):
             group.update(settings)
     session.is_replaying = False
 
 
 def _restore_buffers(model: Model) -> None:
     _, tensors = recalled() or ({}, {})
-    for prefix, owner in model.owners:
+    for prefix, owner in model.owners.items():
         for name, buffer in _torch.own_buffers(owner).items():
             if (saved := tensors.get(prefix + name)) is None:
                 continue
