@@ -6,8 +6,7 @@ use super::{Manager, Then, Wait};
 use crate::layout::packing::overlap;
 use crate::order::Kind;
 use crate::{
-    Access, Answer, Buffer, ChunkId, Combine, Dtype, Error, Exchange, Field, Region, WINDOW, WINDOW_BYTES,
-    Work,
+    Access, Answer, Buffer, ChunkId, Dtype, Error, Exchange, Field, Region, WINDOW, WINDOW_BYTES, Work,
 };
 
 /// An [`Access`] that has been checked, in terms of its chunk.
@@ -31,7 +30,7 @@ fn window(range: Range<usize>) -> Region {
 impl Manager {
     pub(super) fn locate(&self, access: &Access) -> Option<Target> {
         let Access { tensor, field, range } = access;
-        let tensor = self.packing.tensors.get(*tensor)?;
+        let tensor = self.shards.packing.tensors.get(*tensor)?;
         let is_valid = matches!(field, Field::Master | Field::Moment(_, 0 | 1))
             && !range.is_empty()
             && range.end <= tensor.range.len()
@@ -42,34 +41,35 @@ impl Manager {
 
     pub(super) fn ask_to_read(&mut self, access: Access) -> Result<(), Error> {
         self.locate(&access).ok_or(Error::BadRequest("a read of no such elements"))?;
-        self.wait = Some(Wait::Read);
-        self.submit(Kind::Read(self.member, access))
+        self.trainer.wait = Some(Wait::Read);
+        self.submit(Kind::Read(self.shards.member, access))
     }
 
     pub(super) fn read(&mut self, member: usize, access: &Access) -> Result<(), Error> {
-        let found = self.locate(access).zip(self.group.get(member).copied());
+        let found = self.locate(access).zip(self.shards.group.get(member).copied());
         let (target, reader) = found.ok_or(Error::BadMessage("a read of no such elements"))?;
         let (field, steps) = match access.field {
             Field::Moment(optimizer, _) => {
-                (access.field, self.updates.get(&(optimizer, access.tensor)).copied())
+                (access.field, self.progress.updates.get(&(optimizer, access.tensor)).copied())
             }
-            _ => (self.exact_weights(target.chunk), None),
+            _ => (self.shards.exact_weights(target.chunk), None),
         };
         let mut exchange = Exchange::default();
         // A moment that has never been updated is not allocated for a reader's sake: no steps means no value.
         if steps.is_some() || !matches!(field, Field::Moment(..)) {
             self.allocate(target.chunk, field);
-            if let Some(own) = self.kept(target.chunk, field, &target.range) {
+            if let Some(own) = self.shards.kept(target.chunk, field, &target.range) {
                 exchange.send(reader, own);
             }
-            for (from, &rank) in self.group.iter().enumerate().filter(|_| reader == self.rank) {
-                if let Some(region) = target.in_window(&self.packing.part(target.chunk, from)) {
-                    exchange.receive(rank, self.dtype(target.chunk, field), region, 0.0);
+            for (from, &rank) in self.shards.group.iter().enumerate().filter(|_| reader == self.shards.rank) {
+                if let Some(region) = target.in_window(&self.shards.packing.part(target.chunk, from)) {
+                    exchange.receive(rank, self.shards.dtype(target.chunk, field), region, 0.0);
                 }
             }
         }
         let answer = Then::Outdate(Vec::new(), Answer::Read(steps.unwrap_or(0)));
-        self.run(Work::Exchange(exchange), if reader == self.rank { answer } else { Then::Nothing });
+        self.queue
+            .run(Work::Exchange(exchange), if reader == self.shards.rank { answer } else { Then::Nothing });
         Ok(())
     }
 
@@ -78,53 +78,49 @@ impl Manager {
         let chunk = target.chunk;
         let field = match access.field {
             Field::Moment(optimizer, _) => {
-                self.updates.insert((optimizer, access.tensor), steps);
+                self.progress.updates.insert((optimizer, access.tensor), steps);
                 self.allocate(chunk, access.field);
                 access.field
             }
-            _ => self.exact_weights(chunk),
+            _ => self.shards.exact_weights(chunk),
         };
-        let slice = self.config.grid.slice(self.rank);
+        let slice = self.shards.config.grid.slice(self.shards.rank);
         let mut exchange = Exchange::default();
-        for &to in slice.iter().filter(|_| slice[0] == self.rank) {
-            let parts = self.placement.parts(to).into_iter().map(|member| self.packing.part(chunk, member));
+        for &to in slice.iter().filter(|_| slice[0] == self.shards.rank) {
+            let parts = self
+                .shards
+                .placement
+                .parts(to)
+                .into_iter()
+                .map(|member| self.shards.packing.part(chunk, member));
             parts.filter_map(|part| target.in_window(&part)).for_each(|region| exchange.send(to, region));
         }
-        for kept in self.parts.iter().filter_map(|&member| self.kept_for(member, chunk, field, &target.range))
+        for kept in self
+            .shards
+            .parts
+            .iter()
+            .filter_map(|&member| self.shards.kept_for(member, chunk, field, &target.range))
         {
             exchange.receive(slice[0], Dtype::Fp32, kept, 0.0);
         }
-        self.run(Work::Exchange(exchange), Then::Outdate(vec![chunk], Answer::Done));
+        self.queue.run(Work::Exchange(exchange), Then::Outdate(vec![chunk], Answer::Done));
         if field == Field::Master {
-            let casts = self.conversions(chunk, Field::Master, Field::Working, &target.range).collect();
-            self.run(Work::Combine(casts), Then::Nothing);
+            let casts =
+                self.shards.conversions(chunk, Field::Master, Field::Working, &target.range).collect();
+            self.queue.run(Work::Combine(casts), Then::Nothing);
         }
         Ok(())
     }
 
     pub(super) fn share(&mut self, bytes: usize) {
         let region = window(0..bytes.div_ceil(Dtype::Fp32.bytes()));
-        let slice = self.config.grid.slice(self.rank);
+        let slice = self.shards.config.grid.slice(self.shards.rank);
         let mut exchange = Exchange::default();
-        if slice[0] == self.rank {
+        if slice[0] == self.shards.rank {
             slice[1..].iter().for_each(|&to| exchange.send(to, region.clone()));
         } else {
             exchange.receive(slice[0], Dtype::Fp32, region, 0.0);
         }
-        self.run(Work::Exchange(exchange), Then::Outdate(Vec::new(), Answer::Done));
-    }
-
-    /// What copies all that this rank keeps of `range` from one field to another.
-    pub(super) fn conversions(
-        &self,
-        chunk: ChunkId,
-        from: Field,
-        to: Field,
-        range: &Range<usize>,
-    ) -> impl Iterator<Item = Combine> {
-        self.parts.iter().filter_map(move |&member| {
-            let kept = |field| self.kept_for(member, chunk, field, range);
-            Some(Combine { target: kept(to)?, source: kept(from)?, keep: 0.0 })
-        })
+        self.queue.run(Work::Exchange(exchange), Then::Outdate(Vec::new(), Answer::Done));
     }
 }

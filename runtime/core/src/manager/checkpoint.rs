@@ -17,25 +17,25 @@ const ANOTHER_URI: &str = "give the job another checkpoint.uri to start afresh";
 impl Manager {
     /// Hands out the last commit, if that is wanted and this rank has its loop state.
     pub(super) fn take_snapshot(&mut self) {
-        let state = self.retained.metadata().zip(self.retained.loop_state(self.rank));
-        let Some((metadata, loop_state)) = state.filter(|_| self.wants_snapshot) else { return };
+        let state = self.retained.metadata().zip(self.retained.loop_state(self.shards.rank));
+        let Some((metadata, loop_state)) = state.filter(|_| self.commits.wants_snapshot) else { return };
         let (contents, pieces) = self.describe(metadata);
-        let grid = &self.config.grid;
-        self.actions.push_back(Action::Save(Snapshot {
+        let grid = &self.shards.config.grid;
+        self.queue.push(Action::Save(Snapshot {
             serial: self.retained.committed,
             step: metadata.clock.step,
-            contents: (grid.data_rank(self.rank) == 0).then_some(contents),
-            pieces: if grid.index(self.rank, Role::Replicate) == 0 { pieces } else { Vec::new() },
+            contents: (grid.data_rank(self.shards.rank) == 0).then_some(contents),
+            pieces: if grid.index(self.shards.rank, Role::Replicate) == 0 { pieces } else { Vec::new() },
             loop_state: loop_state.clone(),
-            spare_bytes: self.budget.spare_bytes(&self.config, &self.packing.chunks),
+            spare_bytes: self.memory.budget.spare_bytes(&self.shards.config, &self.shards.packing.chunks),
         }));
-        self.wants_snapshot = false;
+        self.commits.wants_snapshot = false;
     }
 
     fn describe(&self, metadata: &Metadata) -> (Contents, Vec<Piece>) {
         let mut optimizers: BTreeMap<TensorId, Vec<SavedMoments>> = BTreeMap::new();
         for (&(optimizer, tensor), &steps) in metadata.updates.iter().filter(|(_, steps)| **steps > 0) {
-            let chunk = self.packing.tensors[tensor].chunk;
+            let chunk = self.shards.packing.tensors[tensor].chunk;
             let exists = |&index: &usize| metadata.fields.contains(&(chunk, Field::Moment(optimizer, index)));
             let moments = (0..2).take_while(exists).count();
             optimizers.entry(tensor).or_default().push(SavedMoments { optimizer, moments, steps });
@@ -48,16 +48,20 @@ impl Manager {
                     name: name.clone(),
                     shape: shape.clone(),
                     strides: strides.clone(),
-                    has_master: metadata.fields.contains(&(self.packing.tensors[id].chunk, Field::Master)),
+                    has_master: metadata
+                        .fields
+                        .contains(&(self.shards.packing.tensors[id].chunk, Field::Master)),
                     optimizers: optimizers.remove(&id).unwrap_or_default(),
                 };
                 let weights = if saved.has_master { Field::Master } else { Field::Working };
-                pieces.extend(self.pieces(model, id, &saved, weights, self.member));
+                pieces.extend(self.pieces(model, id, &saved, weights, self.shards.member));
                 tensors.push(saved);
             }
             models.push(SavedModel { moments: manifest.moments, tensors });
         }
-        pieces.extend((0..metadata.tables.len()).filter_map(|table| self.table_piece(table, self.member)));
+        pieces.extend(
+            (0..metadata.tables.len()).filter_map(|table| self.table_piece(table, self.shards.member)),
+        );
         let table = |spec: &TableSpec| {
             let TableSpec { name, description, rows, row_bytes } = spec.clone();
             SavedTable { name, description, rows, row_bytes }
@@ -74,15 +78,17 @@ impl Manager {
 
     /// Tables are loaded now. Models wait for the trainer, which knows their types.
     pub(super) fn open_checkpoint(&mut self, contents: Contents) -> Result<(), Error> {
-        (self.clock.step, self.clock.skipped_steps) = (contents.step, contents.skipped_steps);
-        self.loss_scale.restore(contents.loss_scale);
-        self.unloaded = contents.models.into();
+        (self.progress.clock.step, self.progress.clock.skipped_steps) =
+            (contents.step, contents.skipped_steps);
+        self.progress.loss_scale.restore(contents.loss_scale);
+        self.models.unloaded = contents.models.into();
         for (table, SavedTable { name, description, rows, row_bytes }) in
             contents.tables.into_iter().enumerate()
         {
             self.add_table(TableSpec { name, description, rows, row_bytes })?;
-            let pieces = self.parts.iter().filter_map(|&member| self.table_piece(table, member)).collect();
-            self.run(Work::Load(pieces), Then::Nothing);
+            let pieces =
+                self.shards.parts.iter().filter_map(|&member| self.table_piece(table, member)).collect();
+            self.queue.run(Work::Load(pieces), Then::Nothing);
         }
         Ok(())
     }
@@ -94,32 +100,34 @@ impl Manager {
         ids: Range<TensorId>,
         saved: &SavedModel,
     ) -> Result<(), Error> {
-        let (model, tensors) = (self.models.len() - 1, matching(manifest, saved)?);
+        let (model, tensors) = (self.models.manifests.len() - 1, matching(manifest, saved)?);
         for (id, tensor) in ids.clone().zip(&tensors) {
-            let chunk = self.packing.tensors[id].chunk;
-            if tensor.has_master && self.packing.chunks[chunk].dtype != Dtype::Fp32 {
+            let chunk = self.shards.packing.tensors[id].chunk;
+            if tensor.has_master && self.shards.packing.chunks[chunk].dtype != Dtype::Fp32 {
                 self.allocate(chunk, Field::Master);
             }
             for &SavedMoments { optimizer, moments, steps } in &tensor.optimizers {
-                self.updates.insert((optimizer, id), steps);
+                self.progress.updates.insert((optimizer, id), steps);
                 (0..moments.min(2))
                     .for_each(|index| _ = self.allocate(chunk, Field::Moment(optimizer, index)));
             }
         }
         let (mut pieces, mut casts) = (Vec::new(), Vec::new());
         for (id, tensor) in ids.zip(tensors) {
-            let (chunk, range) = (self.packing.tensors[id].chunk, &self.packing.tensors[id].range);
-            let weights = self.exact_weights(chunk);
+            let (chunk, range) =
+                (self.shards.packing.tensors[id].chunk, &self.shards.packing.tensors[id].range);
+            let weights = self.shards.exact_weights(chunk);
             pieces.extend(
-                self.parts.iter().flat_map(|&member| self.pieces(model, id, tensor, weights, member)),
+                self.shards.parts.iter().flat_map(|&member| self.pieces(model, id, tensor, weights, member)),
             );
             casts.extend(
-                self.conversions(chunk, Field::Master, Field::Working, range)
+                self.shards
+                    .conversions(chunk, Field::Master, Field::Working, range)
                     .filter(|_| weights == Field::Master),
             );
         }
-        self.run(Work::Load(pieces), Then::Nothing);
-        self.run(Work::Combine(casts), Then::Nothing);
+        self.queue.run(Work::Load(pieces), Then::Nothing);
+        self.queue.run(Work::Combine(casts), Then::Nothing);
         Ok(())
     }
 
@@ -132,16 +140,20 @@ impl Manager {
         weights: Field,
         member: Member,
     ) -> Vec<Piece> {
-        let (tensor, name) = (&self.packing.tensors[id], &saved.name);
+        let (tensor, name) = (&self.shards.packing.tensors[id], &saved.name);
         let moments = saved.optimizers.iter().flat_map(|&SavedMoments { optimizer, moments, .. }| {
             (0..moments.min(2)).map(move |index| {
                 (Field::Moment(optimizer, index), Contents::moment_array(model, name, optimizer, index))
             })
         });
         let piece = |(field, array)| {
-            let start =
-                overlap(&self.packing.part(tensor.chunk, member), &tensor.range)?.start - tensor.range.start;
-            Some(Piece { array, start, region: self.kept_for(member, tensor.chunk, field, &tensor.range)? })
+            let start = overlap(&self.shards.packing.part(tensor.chunk, member), &tensor.range)?.start
+                - tensor.range.start;
+            Some(Piece {
+                array,
+                start,
+                region: self.shards.kept_for(member, tensor.chunk, field, &tensor.range)?,
+            })
         };
         [(weights, Contents::weights_array(model, name))]
             .into_iter()
@@ -151,7 +163,7 @@ impl Manager {
     }
 
     fn table_piece(&self, table: TableId, member: Member) -> Option<Piece> {
-        let (spec, members) = (&self.tables.specs[table], self.group.len());
+        let (spec, members) = (&self.tables.specs[table], self.shards.group.len());
         let bytes = spec.bytes_of(member, members);
         (bytes > 0).then(|| Piece {
             array: Contents::table_array(&spec.name),

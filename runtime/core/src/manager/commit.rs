@@ -5,7 +5,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use super::{Action, Event, Manager, Then};
+use super::{Action, Event, Manager};
 use crate::order::Kind;
 use crate::recovery::{Transaction, is_step};
 use crate::{Buffer, ChunkId, Error, Field, Metadata, Request, Serial, Work};
@@ -27,6 +27,8 @@ pub(super) struct Commits {
     pub save_period: u64,
     /// The step at which a checkpoint was last considered.
     pub saved_step: u64,
+    /// Whether the last commit is to be written into a checkpoint.
+    pub wants_snapshot: bool,
 }
 
 impl Commits {
@@ -62,7 +64,7 @@ impl Manager {
         if is_step(self.commits.serial) {
             return self.urge_commit();
         }
-        self.alarm = self.alarm.or(Some(self.now + PATIENCE));
+        self.trainer.alarm = self.trainer.alarm.or(Some(self.trainer.now + PATIENCE));
         Ok(())
     }
 
@@ -77,15 +79,21 @@ impl Manager {
 
     pub(super) fn prepare(&mut self, serial: Serial, work: Vec<Work>) -> Result<(), Error> {
         let metadata = Metadata {
-            models: self.models.clone(),
-            choices: self.choices.clone(),
+            models: self.models.manifests.clone(),
+            choices: self.models.choices.clone(),
             tables: self.tables.specs.clone(),
-            fields: self.allocated.iter().copied().filter(|&(_, field)| field != Field::Gradient).collect(),
-            updates: self.updates.clone(),
-            loss_scale: self.loss_scale,
-            clock: self.clock,
+            fields: self
+                .shards
+                .fields
+                .iter()
+                .copied()
+                .filter(|&(_, field)| field != Field::Gradient)
+                .collect(),
+            updates: self.progress.updates.clone(),
+            loss_scale: self.progress.loss_scale,
+            clock: self.progress.clock,
         };
-        let parts = self.parts.iter().copied().collect();
+        let parts = self.shards.parts.iter().copied().collect();
         self.retained.prepared.push_back(Transaction { serial, work, parts, metadata });
         self.commits.serial = serial;
         if !is_step(serial) || self.commits.urged == serial { self.vote(serial) } else { Ok(()) }
@@ -125,19 +133,16 @@ impl Manager {
             return Err(Error::BadMessage("a commit that was not voted for"));
         }
         let applies_step = self.pending_step().is_some_and(|step| step <= serial);
-        // It has the time at which the update starts.
-        self.enqueue(Work::Combine(Vec::new()), Then::Nothing);
-        for work in self.retained.commit(serial) {
-            self.running.push_back(Then::Updated);
-            self.actions.push_back(Action::Commit(work));
+        self.queue.commit(self.retained.commit(serial));
+        if let Some(metadata) = self.retained.metadata() {
+            self.queue.push(Action::Committed(metadata.clock()));
         }
-        self.actions.extend(self.retained.metadata().map(|metadata| Action::Committed(metadata.clock())));
-        self.wants_snapshot |= saves;
+        self.commits.wants_snapshot |= saves;
         self.take_snapshot();
         if applies_step {
-            self.alarm = None;
-            self.free_where(|manager, buffer| match buffer {
-                Buffer::State(.., member) | Buffer::Table(_, member) => !manager.parts.contains(&member),
+            self.trainer.alarm = None;
+            self.memory.free_where(&mut self.queue, |buffer| match buffer {
+                Buffer::State(.., member) | Buffer::Table(_, member) => !self.shards.parts.contains(&member),
                 _ => true,
             });
             std::mem::take(&mut self.commits.outdated)

@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use super::profile::Purpose;
-use super::{Action, Manager, Then, Wait, turns};
+use super::{Action, Manager, Then, Wait};
 use crate::order::{Kind, Message};
+use crate::work::turns;
 use crate::{Answer, ChunkId, Error, Exchange, Field, LoopState, Note, Rank, Serial, TensorId, Work};
 
 #[derive(Debug, Default)]
@@ -15,43 +16,48 @@ pub(super) struct Guard {
     unanswered: usize,
     /// What is submitted once they have.
     waiting: VecDeque<Kind>,
+    /// What the trainer goes on from, once it is here.
+    first_loop_state: Option<LoopState>,
 }
 
 impl Manager {
     /// Gives the holders of copies this rank's part of the summed gradients. They then run the same update, which
     /// costs far less than sending them its result.
     pub(super) fn copy_gradients(&mut self, tensors: &[TensorId]) {
-        self.intend(Purpose::PeerCopy);
-        let placement = self.placement.clone();
-        let (holders, primaries) = (placement.holders(self.rank), placement.primaries(self.rank));
+        self.queue.intend(Purpose::PeerCopy);
+        let placement = self.shards.placement.clone();
+        let (holders, primaries) =
+            (placement.holders(self.shards.rank), placement.primaries(self.shards.rank));
         let mut by_chunk: BTreeMap<ChunkId, Vec<_>> = BTreeMap::new();
         for tensor in tensors.iter().filter(|_| !holders.is_empty() || !primaries.is_empty()) {
-            let tensor = &self.packing.tensors[*tensor];
+            let tensor = &self.shards.packing.tensors[*tensor];
             by_chunk.entry(tensor.chunk).or_default().push(tensor.extent());
         }
         for (chunk, extents) in by_chunk {
             let mut exchange = Exchange::default();
             let regions = |member| {
                 Vec::from_iter(
-                    extents.iter().filter_map(|at| self.kept_for(member, chunk, Field::Gradient, at)),
+                    extents.iter().filter_map(|at| self.shards.kept_for(member, chunk, Field::Gradient, at)),
                 )
             };
-            for (to, from) in turns(self.member, self.group.len()) {
-                if holders.contains(&self.group[to]) {
-                    regions(self.member).into_iter().for_each(|source| exchange.send(self.group[to], source));
+            for (to, from) in turns(self.shards.member, self.shards.group.len()) {
+                if holders.contains(&self.shards.group[to]) {
+                    regions(self.shards.member)
+                        .into_iter()
+                        .for_each(|source| exchange.send(self.shards.group[to], source));
                 }
-                if primaries.contains(&self.group[from]) {
+                if primaries.contains(&self.shards.group[from]) {
                     for target in regions(from) {
-                        exchange.receive(self.group[from], target.dtype, target, 0.0);
+                        exchange.receive(self.shards.group[from], target.dtype, target, 0.0);
                     }
                 }
             }
-            self.run(Work::Exchange(exchange), Then::Nothing);
+            self.queue.run(Work::Exchange(exchange), Then::Nothing);
         }
     }
 
     pub(super) fn note(&mut self, note: &Note) -> Result<(), Error> {
-        if !self.guard.drafts.entry(self.rank).or_default().apply(note) {
+        if !self.guard.drafts.entry(self.shards.rank).or_default().apply(note) {
             return Err(Error::BadRequest("a note of no such page"));
         }
         self.tell_guardians(&Kind::Note(note.clone()));
@@ -60,8 +66,8 @@ impl Manager {
 
     /// Makes the trainer's notes so far its loop state at `serial`.
     pub(super) fn seal_loop_state(&mut self, serial: Serial) {
-        let state = self.guard.drafts.get(&self.rank).cloned().unwrap_or_default();
-        self.retained.loops.insert((self.rank, serial), state);
+        let state = self.guard.drafts.get(&self.shards.rank).cloned().unwrap_or_default();
+        self.retained.loops.insert((self.shards.rank, serial), state);
         self.tell_guardians(&Kind::Seal(serial));
     }
 
@@ -107,24 +113,24 @@ impl Manager {
         if serial > 0 {
             state.notes().for_each(|note| self.tell_guardians(&Kind::Note(note)));
             self.tell_guardians(&Kind::Seal(serial));
-            self.retained.loops.insert((self.rank, serial), state.clone());
+            self.retained.loops.insert((self.shards.rank, serial), state.clone());
         }
-        self.first_loop_state = Some(state);
+        self.guard.first_loop_state = Some(state);
         self.take_snapshot();
-        if let Some(Wait::LoopState(page)) = self.wait {
+        if let Some(Wait::LoopState(page)) = self.trainer.wait {
             self.recall(page);
         }
     }
 
     pub(super) fn recall(&mut self, page: usize) {
-        match &self.first_loop_state {
+        match &self.guard.first_loop_state {
             Some(state) => self.answer(Answer::Recalled(state.note(page))),
-            None => self.wait = Some(Wait::LoopState(page)),
+            None => self.trainer.wait = Some(Wait::LoopState(page)),
         }
     }
 
     fn tell_guardians(&mut self, kind: &Kind) {
-        for to in self.placement.clone().guardians(self.rank) {
+        for to in self.shards.placement.clone().guardians(self.shards.rank) {
             self.guard.unanswered += usize::from(matches!(kind, Kind::Seal(_)));
             self.send(to, kind.clone());
         }
@@ -138,6 +144,6 @@ impl Manager {
     }
 
     fn send(&mut self, to: Rank, kind: Kind) {
-        self.actions.push_back(Action::Send(to, Message(kind)));
+        self.queue.push(Action::Send(to, Message(kind)));
     }
 }

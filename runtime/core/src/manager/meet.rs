@@ -1,25 +1,9 @@
 //! Takes a trainer's call to a meeting, and carries it out once every rank has made it.
 
+use super::trainer::{Meeting, Stage};
 use super::{Action, Manager, Then, Wait};
 use crate::order::{Attendance, Kind, Tally, Topic};
 use crate::{Answer, Buffer, Call, Error, IdSet, Parked, Started, TensorId, WINDOW_BYTES};
-
-#[derive(Debug)]
-pub(super) struct Meeting {
-    /// The trainer's call.
-    pub topic: Topic,
-    started: Vec<Started>,
-    stage: Stage,
-}
-
-#[derive(Debug)]
-enum Stage {
-    /// Not every rank is here yet.
-    Attending,
-    /// The gradients of these tensors are being measured, and the results added up.
-    Summing(Vec<TensorId>),
-    Finishing,
-}
 
 /// The tensors whose gradients a call is about.
 fn named_tensors(call: &Call) -> IdSet {
@@ -33,7 +17,7 @@ fn named_tensors(call: &Call) -> IdSet {
 impl Manager {
     pub(super) fn attend(&mut self, call: Call, started: Vec<Started>) -> Result<(), Error> {
         let tensors = named_tensors(&call);
-        if !tensors.is_below(self.sums.len()) || !self.is_sound(&call, &tensors) {
+        if !tensors.is_below(self.gradients.sums.len()) || !self.is_sound(&call, &tensors) {
             return Err(Error::BadRequest(
                 "a call that names no such tensor, or one twice, or comes mid-backward",
             ));
@@ -42,14 +26,18 @@ impl Manager {
             self.check_all_attached()?;
             self.seal_loop_state(self.commits.next_step());
         }
-        let holdings = tensors.iter().map(|tensor| self.contributions[tensor].declare(self.rank)).collect();
-        let trace = matches!(call, Call::Step(_)).then(|| self.forecast.digest());
-        self.loading = matches!(call, Call::Register(_) | Call::Write { .. } | Call::Share(_));
+        let holdings = tensors
+            .iter()
+            .map(|tensor| self.gradients.contributions[tensor].declare(self.shards.rank))
+            .collect();
+        let trace = matches!(call, Call::Step(_)).then(|| self.weights.forecast.digest());
+        self.weights.loading = matches!(call, Call::Register(_) | Call::Write { .. } | Call::Share(_));
         let commits = matches!(call, Call::Step(_) | Call::Flush(_));
-        let pushes = if commits { self.tables.pushes(self.rank) } else { Vec::new() };
+        let pushes = if commits { self.tables.pushes(self.shards.rank) } else { Vec::new() };
         let choice = if let Call::Register(manifest) = &call { self.propose(manifest)? } else { None };
         let topic = Topic::Call(call);
-        self.wait = Some(Wait::Meeting(Meeting { topic: topic.clone(), started, stage: Stage::Attending }));
+        self.trainer.wait =
+            Some(Wait::Meeting(Meeting { topic: topic.clone(), started, stage: Stage::Attending }));
         self.bring(topic, Tally { holdings, trace, pushes, choice, sum: 0.0 })
     }
 
@@ -60,10 +48,10 @@ impl Manager {
             Call::Share(bytes) => *bytes <= WINDOW_BYTES,
             Call::CreateTable(spec) => spec.is_sound(),
             Call::Flush(table) => self.tables.has(*table),
-            Call::Clip { .. } => !self.buffers.any_open(),
+            Call::Clip { .. } => !self.gradients.buffers.any_open(),
             Call::Step(step) => {
                 let in_groups: usize = step.groups.iter().map(|group| group.tensors.len()).sum();
-                in_groups == tensors.len() && !self.buffers.any_open()
+                in_groups == tensors.len() && !self.gradients.buffers.any_open()
             }
         }
     }
@@ -71,13 +59,14 @@ impl Manager {
     /// The sidecar attends in the trainer's place, and serves its peers until they have all finished too.
     pub(super) fn exit(&mut self) -> Result<(), Error> {
         if let Some(doing) = self.waiting() {
-            return Err(Error::UnevenSteps(format!("rank {} has exited, but it {doing}", self.rank)));
+            return Err(Error::UnevenSteps(format!("rank {} has exited, but it {doing}", self.shards.rank)));
         }
         self.attend(Call::Exit, Vec::new())
     }
 
     pub(super) fn meet(&mut self, tally: &Tally) -> Result<(), Error> {
-        let Some(Wait::Meeting(Meeting { topic: Topic::Call(call), stage, .. })) = &mut self.wait else {
+        let Some(Wait::Meeting(Meeting { topic: Topic::Call(call), stage, .. })) = &mut self.trainer.wait
+        else {
             return Err(Error::BadMessage("a meeting that was not attended"));
         };
         match (std::mem::replace(stage, Stage::Finishing), call.clone()) {
@@ -89,20 +78,20 @@ impl Manager {
                 self.deliver_pushes(&tally.pushes)?;
                 std::mem::take(&mut self.tables.puts)
                     .into_iter()
-                    .for_each(|put| self.run(put, Then::Nothing));
-                self.free_where(|_, buffer| buffer == Buffer::Staged);
+                    .for_each(|put| self.queue.run(put, Then::Nothing));
+                self.memory.free_where(&mut self.queue, |buffer| buffer == Buffer::Staged);
                 self.answer_after_work(Vec::new(), Answer::Done);
             }
-            (Stage::Attending, Call::Exit) => self.actions.push_back(Action::Finish),
+            (Stage::Attending, Call::Exit) => self.queue.push(Action::Finish),
             (Stage::Attending, call) => {
                 let is_step = matches!(call, Call::Step(_));
                 if is_step {
                     self.deliver_pushes(&tally.pushes)?;
-                    self.in_step = tally.trace.is_some();
-                    self.buffers.end_step(self.in_step);
+                    self.weights.in_step = tally.trace.is_some();
+                    self.gradients.buffers.end_step(self.weights.in_step);
                 }
                 let held = self.measure(&named_tensors(&call), &tally.holdings, is_step)?;
-                if let Some(Wait::Meeting(meeting)) = &mut self.wait {
+                if let Some(Wait::Meeting(meeting)) = &mut self.trainer.wait {
                     meeting.stage = Stage::Summing(held);
                 }
             }
@@ -116,9 +105,9 @@ impl Manager {
     /// Takes what was measured to the second half of the meeting.
     pub(super) fn report(&mut self, tensors: &[TensorId], squared_norms: &[f64]) -> Result<(), Error> {
         for (&tensor, &squared_norm) in tensors.iter().zip(squared_norms) {
-            self.sums[tensor].squared_norm = Some(squared_norm);
+            self.gradients.sums[tensor].squared_norm = Some(squared_norm);
         }
-        let Some(Wait::Meeting(Meeting { stage: Stage::Summing(held), .. })) = &self.wait else {
+        let Some(Wait::Meeting(Meeting { stage: Stage::Summing(held), .. })) = &self.trainer.wait else {
             return Ok(());
         };
         let sum = self.own_squared_norm(&held.clone());
@@ -127,36 +116,30 @@ impl Manager {
 
     fn bring(&mut self, topic: Topic, tally: Tally) -> Result<(), Error> {
         self.submit_once_guarded(Kind::Attend(Attendance {
-            rank: self.rank,
-            step: self.clock.step,
+            rank: self.shards.rank,
+            step: self.progress.clock.step,
             topic,
             tally,
         }))
     }
 
-    pub(super) fn note_parked(&mut self, parked: Parked) {
-        let known = self.parked.get(&parked.at.group);
-        if known.is_none_or(|known| known.at.collectives < parked.at.collectives) {
-            self.parked.insert(parked.at.group.clone(), parked);
-        }
-    }
-
     /// Fails if a rank is blocked in a collective that this one has yet to start, while this one waits for it here.
     pub(super) fn check_for_deadlock(&self) -> Result<(), Error> {
-        let Some(Wait::Meeting(Meeting { topic, started, stage: Stage::Attending })) = &self.wait else {
+        let Some(Wait::Meeting(Meeting { topic, started, stage: Stage::Attending })) = &self.trainer.wait
+        else {
             return Ok(());
         };
-        let grid = &self.config.grid;
-        let is_awaited = |rank| topic.spans_slices() || grid.slice(self.rank).contains(&rank);
+        let grid = &self.shards.config.grid;
+        let is_awaited = |rank| topic.spans_slices() || grid.slice(self.shards.rank).contains(&rank);
         let ahead = |own: &Started| {
-            self.parked.get(&own.group).filter(|other| other.at.collectives > own.collectives)
+            self.trainer.parked.get(&own.group).filter(|other| other.at.collectives > own.collectives)
         };
         match started.iter().filter_map(ahead).find(|parked| is_awaited(parked.rank)) {
             Some(Parked { rank, function, .. }) => Err(Error::UnevenSteps(format!(
                 "after {} steps, rank {} {} but rank {rank} is in torch.distributed.{function}(), and each waits for \
                  the other; every rank must make these calls equally often and in the same order",
-                self.clock.step,
-                self.rank,
+                self.progress.clock.step,
+                self.shards.rank,
                 topic.describe()
             ))),
             None => Ok(()),

@@ -16,20 +16,20 @@ use crate::{
 impl Manager {
     /// Whether the group's next gather or reduce, if it is for all, stays on the GPUs.
     pub(super) fn has_nccl(&self) -> bool {
-        self.config.has_gpu && !self.trainer_has_left
+        self.shards.config.has_gpu && !self.trainer_has_left
     }
 
     /// A gather or reduce of the whole of `chunk`, which is at `place` in `dtype`.
     pub(super) fn collective(&self, pattern: Pattern, chunk: ChunkId, place: Place, dtype: Dtype) -> Work {
-        if self.group.len() == 1 {
+        if self.shards.group.len() == 1 {
             return Work::Combine(Vec::new());
         }
-        let owner = self.packing.chunks[chunk].owner;
-        let array = Region::at(place, dtype, 0..self.packing.padded_len(chunk));
+        let owner = self.shards.packing.chunks[chunk].owner;
+        let array = Region::at(place, dtype, 0..self.shards.packing.padded_len(chunk));
         Work::CollectiveOp(CollectiveOp {
             pattern,
-            ranks: self.group.clone(),
-            member: self.member,
+            ranks: self.shards.group.clone(),
+            member: self.shards.member,
             owner,
             array,
         })
@@ -41,72 +41,74 @@ impl Manager {
         chunk: ChunkId,
         place: Place,
     ) -> Result<(Place, Dtype), Error> {
-        let (narrow, dtype) = (self.packing.chunks[chunk].dtype, self.dtype(chunk, Field::Gradient));
+        let (narrow, dtype) =
+            (self.shards.packing.chunks[chunk].dtype, self.shards.dtype(chunk, Field::Gradient));
         let sums = if dtype == narrow { place } else { self.place_for_sums()? };
         if sums != place {
-            let all = 0..self.packing.chunks[chunk].len;
+            let all = 0..self.shards.packing.chunks[chunk].len;
             self.copy(Region::at(sums, dtype, all.clone()), Region::at(place, narrow, all));
         }
-        self.run(self.collective(Pattern::Reduce, chunk, sums, dtype), Then::Nothing);
+        self.queue.run(self.collective(Pattern::Reduce, chunk, sums, dtype), Then::Nothing);
         Ok((sums, dtype))
     }
 
     /// Replaces some of a chunk's gradients with their sum over all replicas.
     pub(super) fn sum_replicas(&mut self, region: &Region) -> Result<(), Error> {
-        self.intend(Purpose::SumReplicas);
-        let grid = &self.config.grid;
+        self.queue.intend(Purpose::SumReplicas);
+        let grid = &self.shards.config.grid;
         let (ranks, member) =
-            (grid.group(self.rank, Role::Replicate), grid.index(self.rank, Role::Replicate));
+            (grid.group(self.shards.rank, Role::Replicate), grid.index(self.shards.rank, Role::Replicate));
         let op = CollectiveOp { pattern: Pattern::AllReduce, ranks, member, owner: None, array: () };
-        if self.config.has_gpu {
+        if self.shards.config.has_gpu {
             let sums = Region::at(self.place_for_sums()?, region.dtype, 0..region.range.len());
             self.copy(sums.clone(), region.clone());
-            self.run(Work::CollectiveOp(op.of(sums.clone())), Then::Nothing);
+            self.queue.run(Work::CollectiveOp(op.of(sums.clone())), Then::Nothing);
             self.copy(region.clone(), sums);
         } else {
             let op = op.of(region.clone());
             for exchange in op.exchanges(region.dtype, region.range.len(), |range| region.slice(range)) {
-                self.run(Work::Exchange(exchange), Then::Nothing);
+                self.queue.run(Work::Exchange(exchange), Then::Nothing);
             }
         }
         Ok(())
     }
 
     pub(super) fn copy(&mut self, target: Region, source: Region) {
-        self.run(Work::Combine(vec![Combine { target, source, keep: 0.0 }]), Then::Nothing);
+        self.queue.run(Work::Combine(vec![Combine { target, source, keep: 0.0 }]), Then::Nothing);
     }
 
     /// Room for any chunk in fp32. Work runs in order, so each use may take the same.
     fn place_for_sums(&mut self) -> Result<Place, Error> {
-        let bytes = self.packing.widest_bytes();
-        match self.sums_place {
+        let bytes = self.shards.packing.widest_bytes();
+        match self.gradients.sums_place {
             Some((place, room)) if bytes <= room => Ok(place),
             _ => {
-                let place = Place { slab: self.extend(Pool::Sums, bytes)?, offset: 0 };
-                self.sums_place = Some((place, bytes));
+                let place =
+                    Place { slab: self.memory.extend(Pool::Sums, bytes, &mut self.queue)?, offset: 0 };
+                self.gradients.sums_place = Some((place, bytes));
                 Ok(place)
             }
         }
     }
 
     pub(super) fn ask_to_leave(&mut self) -> Result<(), Error> {
-        self.wait = Some(Wait::Leave);
-        self.submit(Kind::Leave(self.member))
+        self.trainer.wait = Some(Wait::Leave);
+        self.submit(Kind::Leave(self.shards.member))
     }
 
     /// The leaver hears from every member, and so knows that all have finished their calls with it.
     pub(super) fn leave(&mut self, member: usize) -> Result<(), Error> {
-        let leaver = *self.group.get(member).ok_or(Error::BadMessage("no such member is leaving"))?;
+        let leaver = *self.shards.group.get(member).ok_or(Error::BadMessage("no such member is leaving"))?;
         self.trainer_has_left = true;
         let (word, mut exchange) = (words(Buffer::Scratch, 0..WORD.bytes()), Exchange::default());
-        self.grow_scratch(WORD.bytes());
-        if leaver == self.rank {
-            let others = self.group.iter().filter(|&&from| from != leaver);
+        self.queue.grow_scratch(WORD.bytes());
+        if leaver == self.shards.rank {
+            let others = self.shards.group.iter().filter(|&&from| from != leaver);
             others.for_each(|&from| exchange.receive(from, WORD, word.clone(), 0.0));
-            self.run(Work::Exchange(exchange), Then::Outdate(Vec::new(), Answer::Done));
+            self.queue.run(Work::Exchange(exchange), Then::Outdate(Vec::new(), Answer::Done));
         } else {
             exchange.send(leaver, word);
-            self.run(Work::Exchange(exchange), Then::Nothing);
+            self.queue.run(Work::Exchange(exchange), Then::Nothing);
         }
         Ok(())
     }

@@ -2,10 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use super::meet::Meeting;
-use super::{Action, Manager, Wait};
-use crate::order::{Order, Topic};
-use crate::{Call, ChunkId, Dtype, Lane, Layout, Pattern, Region, Role, Span, Traffic, Work};
+use super::shards::Shards;
+use crate::order::Order;
+use crate::{Call, ChunkId, Config, Dtype, Lane, Layout, Pattern, Region, Role, Span, Traffic, Work};
 
 /// Why ranks exchange.
 #[derive(Clone, Copy, Debug)]
@@ -24,41 +23,26 @@ pub(super) enum Purpose {
     Other,
 }
 
-impl Manager {
-    /// Starts or stops [`Action::Label`].
-    pub fn set_profiled(&mut self, is_profiled: bool) {
-        self.purpose = is_profiled.then_some(Purpose::Other);
-    }
-
-    /// Sets the purpose of the exchanges that follow.
-    pub(super) fn intend(&mut self, purpose: Purpose) {
-        self.purpose = self.purpose.and(Some(purpose));
-    }
-
-    pub(super) fn purpose_of(&self, order: &Order) -> Purpose {
-        match order {
-            Order::Gather(chunk, members) if members.len() == self.group.len() => Purpose::Gather(*chunk),
-            Order::Gather(chunk, _) => Purpose::PartialGather(*chunk),
-            Order::Reduce(round) => Purpose::Reduce(round.offer_of(self.member).map(|offer| offer.chunk)),
-            Order::Read(..) => Purpose::Read,
-            Order::Pull(..) => Purpose::Pull,
-            Order::Leave(_) => Purpose::Other,
-            Order::Meet(_) => match &self.wait {
-                Some(Wait::Meeting(Meeting { topic: Topic::Call(call), .. })) => match call {
-                    Call::Write { .. } => Purpose::Write,
-                    Call::Share(_) => Purpose::Share,
-                    _ => Purpose::Push,
-                },
-                _ => Purpose::Other,
-            },
+impl Purpose {
+    /// That of the exchanges of `order`. The trainer may be waiting in a `call`.
+    pub fn of(order: &Order, shards: &Shards, call: Option<&Call>) -> Self {
+        match (order, call) {
+            (Order::Gather(chunk, members), _) if members.len() == shards.group.len() => Self::Gather(*chunk),
+            (Order::Gather(chunk, _), _) => Self::PartialGather(*chunk),
+            (Order::Reduce(round), _) => Self::Reduce(round.offer_of(shards.member).map(|offer| offer.chunk)),
+            (Order::Read(..), _) => Self::Read,
+            (Order::Pull(..), _) => Self::Pull,
+            (Order::Meet(_), Some(Call::Write { .. })) => Self::Write,
+            (Order::Meet(_), Some(Call::Share(_))) => Self::Share,
+            (Order::Meet(_), Some(_)) => Self::Push,
+            _ => Self::Other,
         }
     }
 
-    /// Call it before any detour, which hides that several senders add to the same elements.
-    pub(super) fn label(&mut self, work: &Work) {
-        let Some(purpose) = self.purpose else { return };
-        let Some((dtype, given, got)) = elements_moved(work) else { return };
-        let is_owned = self.config.layout == Layout::Owner;
+    /// What a profile calls `work`. Ask before any detour, which hides that several senders add to the same elements.
+    pub fn label(self, work: &Work, config: &Config) -> Option<Span> {
+        let (purpose, (dtype, given, got)) = (self, elements_moved(work)?);
+        let is_owned = config.layout == Layout::Owner;
         let (name, chunk) = match purpose {
             Purpose::Gather(chunk) => (if is_owned { "broadcast" } else { "all_gather" }, Some(chunk)),
             Purpose::PartialGather(chunk) => ("partial_gather", Some(chunk)),
@@ -86,14 +70,15 @@ impl Manager {
             dtype: Some(dtype_name.into()),
             bytes: (given.max(got) * dtype.bytes()) as u64,
             group_size: match purpose {
-                Purpose::SumReplicas => self.config.grid.size(Role::Replicate),
-                Purpose::Write | Purpose::Share | Purpose::Push => self.config.grid.slice(self.rank).len(),
-                _ => self.group.len(),
+                Purpose::SumReplicas => config.grid.size(Role::Replicate),
+                Purpose::Write | Purpose::Share | Purpose::Push => {
+                    config.grid.world_size() / config.grid.size(Role::Model)
+                }
+                _ => config.grid.size(Role::Shard),
             },
             is_async: chunk.is_some() || matches!(purpose, Purpose::Reduce(_) | Purpose::Pull),
         };
-        let span = Span { chunk, traffic: Some(traffic), ..Span::new(Lane::Exchange, name) };
-        self.actions.push_back(Action::Label(Box::new(span)));
+        Some(Span { chunk, traffic: Some(traffic), ..Span::new(Lane::Exchange, name) })
     }
 }
 

@@ -49,7 +49,7 @@ impl Manager {
                 manager.open_checkpoint(contents)?;
             }
         }
-        manager.commits.saved_step = manager.clock.step;
+        manager.commits.saved_step = manager.progress.clock.step;
         manager.check_budget()?;
         Ok(manager)
     }
@@ -60,9 +60,9 @@ impl Manager {
     }
 
     pub(super) fn start_afresh(&mut self, loop_state: LoopState) {
-        self.free_where(|_, _| true);
-        self.allocate_window();
-        self.retained.parts = self.parts.iter().copied().collect();
+        self.memory.free_where(&mut self.queue, |_| true);
+        self.memory.allocate_window(&mut self.queue);
+        self.retained.parts = self.shards.parts.iter().copied().collect();
         self.adopt_loop_state(loop_state);
     }
 
@@ -70,32 +70,32 @@ impl Manager {
         self.retained = Retained { committed: plan.serial, voted: plan.serial, ..retained };
         self.commits.serial = plan.serial;
         // What came after the commit goes: the trainer will do it again.
-        self.free_where(|manager, buffer| match buffer {
+        self.memory.free_where(&mut self.queue, |buffer| match buffer {
             Buffer::State(chunk, field, member) => {
                 let meaning = if field == Field::Gradient { Field::Working } else { field };
-                !metadata.fields.contains(&(chunk, meaning)) || !manager.retained.parts.contains(&member)
+                !metadata.fields.contains(&(chunk, meaning)) || !self.retained.parts.contains(&member)
             }
             Buffer::Table(table, member) => {
-                table >= metadata.tables.len() || !manager.retained.parts.contains(&member)
+                table >= metadata.tables.len() || !self.retained.parts.contains(&member)
             }
             _ => true,
         });
-        self.allocate_window();
+        self.memory.allocate_window(&mut self.queue);
         for (manifest, &choice) in metadata.models.iter().zip(&metadata.choices) {
             self.add_model(manifest.clone(), choice)?;
         }
         metadata.tables.iter().try_for_each(|spec| self.add_table(spec.clone()))?;
-        if metadata.fields.iter().any(|&(chunk, _)| chunk >= self.packing.chunks.len())
-            || metadata.updates.keys().any(|&(_, tensor)| tensor >= self.packing.tensors.len())
+        if metadata.fields.iter().any(|&(chunk, _)| chunk >= self.shards.packing.chunks.len())
+            || metadata.updates.keys().any(|&(_, tensor)| tensor >= self.shards.packing.tensors.len())
         {
             return Err(Error::BadMessage("metadata of no such chunk or tensor"));
         }
         metadata.fields.iter().for_each(|&(chunk, field)| _ = self.allocate(chunk, field));
-        (self.updates, self.loss_scale, self.clock) =
+        (self.progress.updates, self.progress.loss_scale, self.progress.clock) =
             (metadata.updates.clone(), metadata.loss_scale, metadata.clock);
         self.retained.metadata = Some(metadata.clone());
 
-        let rank = self.rank;
+        let rank = self.shards.rank;
         for transfer in plan.parts.iter().filter(|transfer| [transfer.from, transfer.to].contains(&rank)) {
             self.transfer(transfer);
         }
@@ -117,51 +117,60 @@ impl Manager {
             let (len, most) = (whole.range.len(), WINDOW_BYTES / whole.dtype.bytes());
             for region in (0..len).step_by(most).map(|start| whole.slice(start..len.min(start + most))) {
                 let mut exchange = Exchange::default();
-                match from == self.rank {
+                match from == self.shards.rank {
                     true => exchange.send(to, region),
                     false => exchange.receive(from, region.dtype, region, 0.0),
                 }
-                self.run(Work::Exchange(exchange), Then::Nothing);
+                self.queue.run(Work::Exchange(exchange), Then::Nothing);
             }
         }
-        if to == self.rank {
-            self.enqueue(Work::Combine(Vec::new()), Then::Received(of));
+        if to == self.shards.rank {
+            self.queue.then(Then::Received(of));
         }
     }
 
     fn regions_of_part(&self, member: Member) -> Vec<Region> {
-        let fields = self.allocated.iter().filter_map(|&(chunk, field)| {
-            self.kept_for(member, chunk, field, &self.packing.part(chunk, member))
+        let fields = self.shards.fields.iter().filter_map(|&(chunk, field)| {
+            self.shards.kept_for(member, chunk, field, &self.shards.packing.part(chunk, member))
         });
         let tables = self.tables.specs.iter().enumerate().map(|(table, spec)| {
-            words(Buffer::Table(table, member), 0..spec.bytes_of(member, self.group.len()))
+            words(Buffer::Table(table, member), 0..spec.bytes_of(member, self.shards.group.len()))
         });
         fields.chain(tables).collect()
     }
 
     /// Answers a `Register` of a model that is here already.
     pub(super) fn attach(&mut self, manifest: &Manifest) -> Result<(), Error> {
-        if let Some((kept, new)) = self.models[self.attached].first_differing_tensor(manifest) {
+        if let Some((kept, new)) =
+            self.models.manifests[self.models.attached].first_differing_tensor(manifest)
+        {
             return Err(Error::ModelMismatch(format!(
                 "the restarted trainer has {new} where the sidecars keep {kept}; the script must shard the same \
                  models in the same order each time that it runs"
             )));
         }
-        let first: usize = self.models[..self.attached].iter().map(|model| model.tensors.len()).sum();
+        let first: usize =
+            self.models.manifests[..self.models.attached].iter().map(|model| model.tensors.len()).sum();
         let tensors = first..first + manifest.tensors.len();
-        self.answer(Answer::Registered(tensors.map(|tensor| self.packing.position(tensor)).collect()));
+        self.answer(Answer::Registered(tensors.map(|tensor| self.shards.packing.position(tensor)).collect()));
         Ok(())
     }
 
     /// A step without them would leave them out of training, and of the next checkpoint.
     pub(super) fn check_all_attached(&self) -> Result<(), Error> {
-        let kept = self.models.iter().skip(self.attached).flat_map(|model| &model.tensors).map(|t| &t.name);
-        let saved = self.unloaded.iter().flat_map(|model| &model.tensors).map(|tensor| &tensor.name);
+        let kept = self
+            .models
+            .manifests
+            .iter()
+            .skip(self.models.attached)
+            .flat_map(|model| &model.tensors)
+            .map(|t| &t.name);
+        let saved = self.models.unloaded.iter().flat_map(|model| &model.tensors).map(|tensor| &tensor.name);
         match kept.chain(saved).next() {
             Some(name) => Err(Error::ModelMismatch(format!(
                 "the job had a model with {name} at step {}, but the script has not sharded it again; shard every \
                  model before the training loop",
-                self.clock.step
+                self.progress.clock.step
             ))),
             None => Ok(()),
         }

@@ -1,12 +1,28 @@
 //! Clips gradients and prepares steps. Both first settle the sums and measure them, across the whole job.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Manager, Then};
 use crate::update::gradients::Holding;
+use crate::update::optimizer::LossScale;
 use crate::{
-    Answer, Buffer, Dtype, Error, Field, IdSet, OptimizerId, Region, Role, Rule, Step, TensorId, Update, Work,
+    Answer, Buffer, Clock, Dtype, Error, Field, IdSet, OptimizerId, Role, Rule, Step, TensorId, Update, Work,
 };
+
+/// How far the optimizers have come.
+#[derive(Debug)]
+pub(super) struct Progress {
+    /// How often each pair of moments has been updated.
+    pub updates: BTreeMap<(OptimizerId, TensorId), u64>,
+    pub loss_scale: LossScale,
+    pub clock: Clock,
+}
+
+impl Progress {
+    pub fn new(precision: Dtype) -> Self {
+        Self { updates: BTreeMap::new(), loss_scale: LossScale::new(precision), clock: Clock::default() }
+    }
+}
 
 impl Manager {
     /// Makes the sums of `tensors` final and equal on all replicas, and measures them. Returns those that any
@@ -17,62 +33,64 @@ impl Manager {
         holdings: &[Holding],
         is_step: bool,
     ) -> Result<Vec<TensorId>, Error> {
-        let is_replicated = self.config.grid.size(Role::Replicate) > 1;
+        let is_replicated = self.shards.config.grid.size(Role::Replicate) > 1;
         let (mut held, mut scalings, mut to_average) = (Vec::new(), Vec::new(), Vec::new());
         for (tensor, holding) in tensors.iter().zip(holdings) {
             if let Some((discarder, keeper)) = holding.dispute() {
                 return Err(Error::UnevenSteps(format!(
                     "rank {discarder} discarded the gradient of {} with zero_grad() but rank {keeper} kept it; they \
                      are summed as backward runs, so after a backward pass all ranks must discard them or none",
-                    self.packing.tensors[tensor].name
+                    self.shards.packing.tensors[tensor].name
                 )));
             }
-            self.sums[tensor].settle(holding);
+            self.gradients.sums[tensor].settle(holding);
             if !holding.is_held() {
                 continue;
             }
             held.push(tensor);
             let needs_average = is_replicated && holding.grown;
-            if needs_average || self.sums[tensor].factor == 0.0 {
-                let chunk = self.packing.tensors[tensor].chunk;
+            if needs_average || self.gradients.sums[tensor].factor == 0.0 {
+                let chunk = self.shards.packing.tensors[tensor].chunk;
                 self.allocate(chunk, Field::Gradient);
-                let factor = self.sums[tensor].rewrite();
-                let region = self.kept(chunk, Field::Gradient, &self.packing.tensors[tensor].extent());
+                let factor = self.gradients.sums[tensor].rewrite();
+                let region =
+                    self.shards.kept(chunk, Field::Gradient, &self.shards.packing.tensors[tensor].extent());
                 scalings.extend(region.clone().filter(|_| factor != 1.0).map(|region| (region, factor)));
                 to_average.extend(region.filter(|_| needs_average));
             }
         }
         if !scalings.is_empty() {
-            self.run(Work::Scale(scalings), Then::Nothing);
+            self.queue.run(Work::Scale(scalings), Then::Nothing);
         }
         to_average.sort_by_key(|region| (region.buffer, region.range.start));
         to_average.dedup_by(|next, run| run.absorb(next));
         // It takes the mean, so averaging again after more gradients is right.
-        let share = 1.0 / self.config.grid.size(Role::Replicate) as f32;
+        let share = 1.0 / self.shards.config.grid.size(Role::Replicate) as f32;
         for region in to_average {
             self.sum_replicas(&region)?;
-            self.run(Work::Scale(vec![(region, share)]), Then::Nothing);
+            self.queue.run(Work::Scale(vec![(region, share)]), Then::Nothing);
         }
         if is_step {
             self.copy_gradients(&held);
         }
-        let unmeasured = held.iter().filter(|&&tensor| self.sums[tensor].squared_norm.is_none());
+        let unmeasured = held.iter().filter(|&&tensor| self.gradients.sums[tensor].squared_norm.is_none());
         let (measured, regions) =
-            unmeasured.filter_map(|&id| Some((id, self.kept_of(id, Field::Gradient)?))).unzip();
-        self.run(Work::Measure(regions), Then::Report(measured));
+            unmeasured.filter_map(|&id| Some((id, self.shards.kept_of(id, Field::Gradient)?))).unzip();
+        self.queue.run(Work::Measure(regions), Then::Report(measured));
         Ok(held)
     }
 
     /// This rank's share of the squared norm of the summed gradients.
     pub(super) fn own_squared_norm(&mut self, held: &[TensorId]) -> f64 {
         let squared = |tensor: TensorId| {
-            let sum = self.sums[tensor];
+            let sum = self.gradients.sums[tensor];
             f64::from(sum.factor).powi(2) * sum.squared_norm.unwrap_or(0.0)
         };
         let non_finite = held.iter().filter(|&&tensor| !squared(tensor).is_finite());
-        self.non_finite = non_finite.map(|&tensor| self.packing.tensors[tensor].chunk).collect();
+        self.gradients.non_finite =
+            non_finite.map(|&tensor| self.shards.packing.tensors[tensor].chunk).collect();
         // Replicas hold the same sums, which must count once.
-        let counts = self.config.grid.index(self.rank, Role::Replicate) == 0;
+        let counts = self.shards.config.grid.index(self.shards.rank, Role::Replicate) == 0;
         if counts {
             held.iter().map(|&tensor| squared(tensor)).fold(0.0, |sum, next| sum + next)
         } else {
@@ -84,7 +102,7 @@ impl Manager {
         let norm = squared_norm.sqrt() * f64::from(self.mean_factor());
         // PyTorch's formula. If the norm is not finite, NaN marks every one of these gradients as unusable.
         let factor = if norm.is_finite() { (max_norm / (norm + 1e-6)).min(1.0) as f32 } else { f32::NAN };
-        held.iter().for_each(|&tensor| self.sums[tensor].factor *= factor);
+        held.iter().for_each(|&tensor| self.gradients.sums[tensor].factor *= factor);
         self.answer(Answer::Norm(norm));
     }
 
@@ -100,72 +118,71 @@ impl Manager {
         let (mut updates, mut changed) = (Vec::new(), BTreeSet::new());
         for group in step.groups.iter().filter(|_| is_finite) {
             for tensor in group.tensors.iter().filter(|tensor| held.binary_search(tensor).is_ok()) {
-                let chunk = self.packing.tensors[tensor].chunk;
+                let chunk = self.shards.packing.tensors[tensor].chunk;
                 changed.insert(chunk);
                 // A chunk that began frozen has no master yet.
-                if self.packing.chunks[chunk].dtype != Dtype::Fp32 && self.allocate(chunk, Field::Master) {
-                    let all = 0..self.packing.chunks[chunk].len;
+                if self.shards.packing.chunks[chunk].dtype != Dtype::Fp32
+                    && self.allocate(chunk, Field::Master)
+                {
+                    let all = 0..self.shards.packing.chunks[chunk].len;
                     work.push(Work::Combine(
-                        self.conversions(chunk, Field::Working, Field::Master, &all).collect(),
+                        self.shards.conversions(chunk, Field::Working, Field::Master, &all).collect(),
                     ));
                 }
                 updates.extend(self.plan_update(tensor, step.optimizer, group.rule));
             }
         }
         for tensor in step.tensors().iter() {
-            (self.sums[tensor], self.contributions[tensor]) = Default::default();
+            (self.gradients.sums[tensor], self.gradients.contributions[tensor]) = Default::default();
         }
         // Gradients that wait for another optimizer were made at the old scale.
-        let rescale = self.loss_scale.adapt(is_finite);
-        self.sums.iter_mut().for_each(|sum| sum.factor *= rescale);
-        self.clock.step += u64::from(step.opens_iteration);
-        self.clock.skipped_steps += u64::from(!is_finite);
-        self.forecast.stepped(step.optimizer);
-        self.cache.current.clear();
+        let rescale = self.progress.loss_scale.adapt(is_finite);
+        self.gradients.sums.iter_mut().for_each(|sum| sum.factor *= rescale);
+        self.progress.clock.step += u64::from(step.opens_iteration);
+        self.progress.clock.skipped_steps += u64::from(!is_finite);
+        self.weights.forecast.stepped(step.optimizer);
+        self.weights.cache.current.clear();
 
         // The trainer goes on as soon as stale blocks are gone. Its next gathers queue behind the update.
         self.answer_after_work(changed.into_iter().collect(), Answer::Stepped(self.clock()));
         // Those of one part lie together, on disk too.
         updates.sort_by_key(
-            |update| matches!(update.master.buffer, Buffer::State(.., member) if member != self.member),
+            |update| matches!(update.master.buffer, Buffer::State(.., member) if member != self.shards.member),
         );
         work.push(Work::Update(updates));
         self.prepare(self.commits.next_step(), work)
     }
 
     fn plan_update(&mut self, tensor: TensorId, optimizer: OptimizerId, rule: Rule) -> Vec<Update> {
-        let chunk = self.packing.tensors[tensor].chunk;
+        let chunk = self.shards.packing.tensors[tensor].chunk;
         let moments: Vec<_> = (0..rule.moments()).map(|index| Field::Moment(optimizer, index)).collect();
         moments.iter().for_each(|&moment| _ = self.allocate(chunk, moment));
         let mut step = 1;
         if !moments.is_empty() {
-            let count = self.updates.entry((optimizer, tensor)).or_default();
+            let count = self.progress.updates.entry((optimizer, tensor)).or_default();
             *count = count.saturating_add(1);
             step = *count;
         }
-        let exact = self.exact_weights(chunk);
+        let exact = self.shards.exact_weights(chunk);
         let update = |&member| {
-            let kept = |field| self.kept_for(member, chunk, field, &self.packing.tensors[tensor].range);
+            let kept = |field| {
+                self.shards.kept_for(member, chunk, field, &self.shards.packing.tensors[tensor].range)
+            };
             Some(Update {
                 rule,
                 step,
                 gradient: kept(Field::Gradient)?,
-                gradient_scale: self.sums[tensor].factor * self.mean_factor(),
+                gradient_scale: self.gradients.sums[tensor].factor * self.mean_factor(),
                 master: kept(exact)?,
                 moments: moments.iter().copied().filter_map(kept).collect(),
                 working: kept(Field::Working).filter(|_| exact == Field::Master),
             })
         };
-        self.parts.iter().filter_map(update).collect()
+        self.shards.parts.iter().filter_map(update).collect()
     }
 
     /// Turns a group's sum of scaled gradients into the mean of unscaled ones.
     fn mean_factor(&self) -> f32 {
-        1.0 / (self.group.len() as f32 * self.loss_scale.value)
-    }
-
-    fn kept_of(&self, tensor: TensorId, field: Field) -> Option<Region> {
-        let tensor = &self.packing.tensors[tensor];
-        self.kept(tensor.chunk, field, &tensor.range)
+        1.0 / (self.shards.group.len() as f32 * self.progress.loss_scale.value)
     }
 }

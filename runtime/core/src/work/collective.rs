@@ -5,7 +5,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use crate::layout::packing::split;
-use crate::manager::turns;
+use crate::work::turns;
 use crate::{Dtype, Exchange, Incoming, Outgoing, Rank, Region};
 
 /// What becomes of an array of which each member has a part.

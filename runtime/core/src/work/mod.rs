@@ -135,6 +135,11 @@ impl Exchange {
     }
 }
 
+/// `(to, from)` for each turn of an exchange among `size` members, as seen by `member`. It starts with itself.
+pub(crate) fn turns(member: usize, size: usize) -> impl Iterator<Item = (usize, usize)> {
+    (0..size).map(move |turn| ((member + turn) % size, (member + size - turn) % size))
+}
+
 /// `target = keep * target + source` within one rank, between any two types.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Combine {
