@@ -117,7 +117,7 @@ fn check_every_pattern(
             );
         }
         let uneven =
-            CollectiveOp { array: (dtype, 41), ..collective(Pattern::AllReduce, member, None, dtype) };
+            CollectiveOp { array: (dtype, 41), ..operation(Pattern::AllReduce, member, None, dtype) };
         assert_eq!(run(uneven).unwrap(), (0..41).map(sum).collect::<Vec<_>>());
     }
 }
