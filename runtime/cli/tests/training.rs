@@ -9,7 +9,7 @@ use std::process::Command;
 use std::sync::Arc;
 use std::{env, fs};
 
-use shardkeep_client::Client;
+use shardkeep_client::{Client, dial};
 use shardkeep_core::{
     Access, Answer, Call, Dtype, Field, Group, Manifest, Place, Position, Request, Rule, Sgd, Step,
     TensorSpec, WINDOW,
@@ -188,7 +188,9 @@ fn host_memory(slab: Arc<Memory>) -> Arc<cpu::Memory> {
 /// Under `shardkeep run` this is a trainer, and otherwise it starts such runs.
 fn be_trainer() -> bool {
     let Some(socket) = env::var_os("SHARDKEEP_SOCKET").map(PathBuf::from) else { return false };
-    let client = Client::connect(Some(&socket), number("LOCAL_RANK"), |attempt| Ok(_ = attempt())).unwrap();
+    let client =
+        Client::connect(|hello| dial(&socket, hello), number("LOCAL_RANK"), |attempt| Ok(_ = attempt()))
+            .unwrap();
     let (settings, positions) = (env::var("SETTINGS").unwrap(), Vec::new());
     let dtype = if settings.contains("bf16") { Dtype::Bf16 } else { Dtype::Fp32 };
     if settings.contains("cuda") {

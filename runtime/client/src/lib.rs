@@ -68,13 +68,12 @@ pub struct Client {
 }
 
 impl Client {
-    /// Connects to the sidecar at `socket` or, without one, to a runtime of this process's own.
-    pub fn connect(socket: Option<&Path>, local_rank: usize, waiter: Waiter) -> Result<Self> {
-        let open = |hello| {
-            let stream = socket.map_or_else(shardkeep_sidecar::private, UnixStream::connect);
-            let connection = stream.and_then(|stream| Connection::open(stream, hello));
-            connection.map_err(|error| unreachable(socket.unwrap_or(Path::new("")), &error))
-        };
+    /// Connects to a sidecar. `open` makes each of the connections to it.
+    pub fn connect(
+        open: impl Fn(Hello) -> Result<Connection>,
+        local_rank: usize,
+        waiter: Waiter,
+    ) -> Result<Self> {
         let mut session = Session::new(open(Hello::Trainer(local_rank))?, waiter);
         let (clock, has_gpu) = match session.receive()? {
             ToTrainer::Welcome { clock, has_gpu } => (clock, has_gpu),
@@ -249,10 +248,15 @@ impl Client {
         self.session.send(&FromTrainer::Record(is_on))
     }
 
+    /// Sends a message, and waits for the reply.
+    pub fn call(&mut self, message: &FromTrainer) -> Result<ToTrainer> {
+        self.session.send(message)?;
+        self.session.receive()
+    }
+
     /// Takes what both have recorded so far.
     pub fn take_recorded(&mut self) -> Result<[Recorded; 2]> {
-        self.session.send(&FromTrainer::TakeRecorded)?;
-        match self.session.receive()? {
+        match self.call(&FromTrainer::TakeRecorded)? {
             ToTrainer::Recorded(recorded) => Ok([self.session.recorder.take(), recorded]),
             other => Err(unexpected(&other)),
         }
@@ -317,9 +321,11 @@ impl Client {
     }
 }
 
-/// The error for a sidecar that does not answer.
-pub fn unreachable(socket: &Path, error: &io::Error) -> Error {
-    Error::Failed(format!("cannot reach the sidecar at {}: {error}", socket.display()))
+/// Opens a connection to the sidecar at `socket`.
+pub fn dial(socket: &Path, hello: Hello) -> Result<Connection> {
+    let connection = UnixStream::connect(socket).and_then(|stream| Connection::open(stream, hello));
+    connection
+        .map_err(|error| Error::Failed(format!("cannot reach the sidecar at {}: {error}", socket.display())))
 }
 
 /// The error for an answer of the wrong kind.

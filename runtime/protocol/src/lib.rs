@@ -18,7 +18,7 @@ use shardkeep_core::{Answer, Clock, Dtype, Grid, Rank, Request, SlabId};
 use shardkeep_pod::{Failure, Outcome, Progress};
 
 /// Rises with any change to these messages, or to the types of `shardkeep_core` in them.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 
 /// The variable in which a launcher gives its trainers the path of the socket.
 pub const SOCKET_VARIABLE: &str = "SHARDKEEP_SOCKET";
@@ -67,6 +67,8 @@ pub enum FromTrainer {
     Record(bool),
     /// Takes what has been recorded so far. Answered by [`ToTrainer::Recorded`].
     TakeRecorded,
+    /// Fails the job with no restart, after its last checkpoint. Answered by [`ToTrainer::Failed`].
+    Fail(Failure),
 }
 
 /// What a trainer is sent.

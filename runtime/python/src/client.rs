@@ -12,7 +12,8 @@ use shardkeep_core::{
     TableId, TableLayout, TableSpec, TensorId,
 };
 use shardkeep_device::cuda::{Memory, StreamHandle};
-use shardkeep_protocol::FromTrainer;
+use shardkeep_pod::Failure;
+use shardkeep_protocol::{Connection, FromTrainer};
 
 use crate::{Error, raise};
 
@@ -38,9 +39,14 @@ pub(crate) struct Client {
 
 #[pymethods]
 impl Client {
+    /// Connects to the sidecar at `socket` or, without one, to a runtime of this process's own.
     #[new]
     fn new(py: Python<'_>, socket: Option<PathBuf>, local_rank: usize) -> PyResult<Self> {
-        let inner = py.detach(|| shardkeep_client::Client::connect(socket.as_deref(), local_rank, wait));
+        let open = |hello| match &socket {
+            Some(socket) => shardkeep_client::dial(socket, hello),
+            None => Ok(Connection::open(shardkeep_sidecar::private()?, hello)?),
+        };
+        let inner = py.detach(|| shardkeep_client::Client::connect(open, local_rank, wait));
         Ok(Self { process: std::process::id(), inner: Mutex::new(inner.map_err(raise)?) })
     }
 
@@ -210,6 +216,12 @@ impl Client {
     fn take_recorded(&self, py: Python<'_>) -> PyResult<String> {
         let recorded = self.with(py, shardkeep_client::Client::take_recorded)?;
         serde_json::to_string(&recorded).map_err(|error| Error::new_err(error.to_string()))
+    }
+
+    /// Fails the job with no restart, after its last checkpoint. It raises once the sidecar has taken that in.
+    fn fail(&self, py: Python<'_>, reason: &str, message: String) -> PyResult<()> {
+        let request = FromTrainer::Fail(Failure::new(reason, message));
+        self.with(py, |client| Err(unexpected(&client.call(&request)?)))
     }
 
     /// If this fails, the job already has.

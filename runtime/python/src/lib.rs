@@ -3,13 +3,12 @@
 mod client;
 
 use std::ffi::OsString;
-use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use shardkeep_core::{Dtype, Grid, Role};
-use shardkeep_protocol::{Connection, Hello};
+use shardkeep_protocol::Hello;
 
 pyo3::create_exception!(shardkeep, Error, PyRuntimeError, "Something that shardkeep cannot do right.");
 
@@ -45,10 +44,8 @@ impl Identity {
     fn new(py: Python<'_>, socket: Option<PathBuf>, local_rank: usize) -> PyResult<Self> {
         let shardkeep_protocol::Identity { rank, grid, precision, has_gpu } = match socket {
             Some(socket) => py
-                .detach(|| {
-                    Connection::open(UnixStream::connect(&socket)?, Hello::Visitor(local_rank))?.receive()
-                })
-                .map_err(|error| raise(shardkeep_client::unreachable(&socket, &error)))?,
+                .detach(|| Ok(shardkeep_client::dial(&socket, Hello::Visitor(local_rank))?.receive()?))
+                .map_err(raise)?,
             None => shardkeep_protocol::Identity {
                 rank: 0,
                 grid: Grid::sharded(1),

@@ -127,6 +127,7 @@ impl<'a, D: Device> Engine<'a, D> {
                 self.handle(Event::Request(request))?;
                 self.is_claimed |= self.trainer.is_some();
             }
+            Input::Trainer(_, FromTrainer::Fail(failure)) => self.pod.end_attempt(Cause::Failed(failure)),
             Input::Trainer(_, FromTrainer::Unpinned) => self.handle(Event::Alarm)?,
             Input::Trainer(_, FromTrainer::Log(metrics)) => self.pod.log(self.rank, metrics),
             Input::Trainer(_, FromTrainer::Record(is_on)) => self.record(is_on),
