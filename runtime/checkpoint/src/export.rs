@@ -10,8 +10,8 @@ use safetensors::tensor::TensorView;
 use serde::Deserialize;
 use shardkeep_core::{Contents, SavedTensor};
 
-use crate::write::{header, safetensors_dtype};
-use crate::{Checkpoint, Error, Result};
+use crate::write::safetensors_dtype;
+use crate::{Checkpoint, Error, Result, header};
 
 /// The tensor of a slice's first loop state that has a recipe for each model, as JSON.
 const RECIPES: &str = "exports";
@@ -84,8 +84,10 @@ impl Checkpoint {
             );
         }
         tensors.sort_by_key(|(_, dtype, ..)| std::cmp::Reverse(dtype.bitsize()));
-        let header =
-            header(tensors.iter().map(|(name, dtype, shape, _)| (name.clone(), *dtype, shape.clone())))?;
+        let header = header::write(
+            tensors.iter().map(|(name, dtype, shape, _)| (name.clone(), *dtype, shape.clone())),
+            8,
+        )?;
 
         let partial = folder.join("export.partial");
         let write = || {

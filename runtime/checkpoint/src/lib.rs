@@ -10,10 +10,12 @@
 //! A checkpoint exists once its manifest does, and never changes. Nothing in it is code.
 
 mod export;
+pub mod header;
 mod manifest;
 mod name;
 mod read;
 mod store;
+pub mod weights;
 mod write;
 
 pub use manifest::{File, Manifest, Share, Slice};

@@ -1,12 +1,9 @@
 //! Writes one rank's share of a checkpoint.
 
-use std::collections::BTreeSet;
-
 use object_store::{ObjectStoreExt, WriteMultipart};
-use safetensors::tensor::{Metadata, TensorInfo};
 use shardkeep_core::{Buffer, Dtype, Piece, Rank, Region, Snapshot};
 
-use crate::{Error, File, Name, Result, Share, Store};
+use crate::{Error, File, Name, Result, Share, Store, header};
 
 /// S3 takes parts of at least 5 MiB, and at most 10,000 of them.
 const MIN_PART_BYTES: usize = 8 << 20;
@@ -52,7 +49,7 @@ impl Upload {
             let dtype = if is_table { safetensors::Dtype::U16 } else { safetensors_dtype(region.dtype) };
             (format!("{array}@{start}"), dtype, vec![region.range.len()])
         };
-        let header = header(pieces.iter().map(tensor))?;
+        let header = header::write(pieces.iter().map(tensor), 8)?;
         let mut end = header.len();
         let place = |Piece { array, region, .. }: Piece| {
             end += region.bytes().len();
@@ -109,29 +106,4 @@ pub(crate) fn safetensors_dtype(dtype: Dtype) -> safetensors::Dtype {
         Dtype::Bf16 => safetensors::Dtype::BF16,
         Dtype::Fp16 => safetensors::Dtype::F16,
     }
-}
-
-/// All that comes before the data of these tensors in a safetensors file.
-pub(crate) fn header(
-    tensors: impl Iterator<Item = (String, safetensors::Dtype, Vec<usize>)>,
-) -> Result<Vec<u8>> {
-    let mut end = 0;
-    let describe = |(name, dtype, shape): (_, safetensors::Dtype, Vec<usize>)| {
-        let start = end;
-        end += shape.iter().product::<usize>() * dtype.bitsize() / 8;
-        (name, TensorInfo { dtype, shape, data_offsets: (start, end) })
-    };
-    let failed =
-        |error: &dyn std::error::Error| Error::Failed(format!("cannot make a safetensors header: {error}"));
-    let framework = [("format".to_owned(), "pt".to_owned())].into();
-    let tensors: Vec<(String, _)> = tensors.map(describe).collect();
-    // The library would panic.
-    let mut names = BTreeSet::new();
-    if let Some((name, _)) = tensors.iter().find(|(name, _)| !names.insert(name)) {
-        return Err(Error::Failed(format!("two tensors are named {name}")));
-    }
-    let metadata = Metadata::new(Some(framework), tensors).map_err(|error| failed(&error))?;
-    let mut json = serde_json::to_vec(&metadata).map_err(|error| failed(&error))?;
-    json.resize(json.len().next_multiple_of(8), b' ');
-    Ok([&(json.len() as u64).to_le_bytes()[..], &json].concat())
 }

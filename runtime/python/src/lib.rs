@@ -1,6 +1,7 @@
 //! The native half of the Python package: `shardkeep._native`. It knows nothing of PyTorch.
 
 mod client;
+mod files;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -81,6 +82,8 @@ fn main(py: Python<'_>, program: Vec<OsString>, args: Vec<OsString>) -> u8 {
 
 #[pymodule]
 mod _native {
+    #[pymodule_export]
+    use super::files::{find_weights, read_header, read_index, write_header};
     #[pymodule_export]
     use super::{Error, Identity, client::Client, main, write_timeline};
 

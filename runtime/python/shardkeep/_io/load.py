@@ -20,7 +20,7 @@ from .._runtime import memory
 from .._runtime.device import device
 from .._session import session
 from . import files, pretrained
-from .pretrained import Loader
+from .safetensors import Loader
 
 
 @dataclass

@@ -19,10 +19,7 @@ import torch
 from torch import nn
 
 from .._native import Error
-from .safetensors import Entry
-
-Loader = Callable[[str], torch.Tensor]
-"""Gives a tensor on a device. On "meta" it reads nothing."""
+from .safetensors import Loader
 
 # Older versions saved these buffers, which models now compute.
 _OBSOLETE = (r"rotary_emb\.inv_freq$", r"position_ids$", r"attn\.(masked_)?bias$")
@@ -40,11 +37,11 @@ def _conversions(model: nn.Module) -> Any:
         return None
 
 
-def match(model: nn.Module, names: set[str], found: dict[str, Entry]) -> tuple[dict[str, Loader], list[str]]:
+def match(model: nn.Module, names: set[str], found: dict[str, Loader]) -> tuple[dict[str, Loader], list[str]]:
     """A loader for each of `names` that the checkpoint has, and the keys that are left over unexpectedly."""
     prefix, rename = getattr(model, "base_model_prefix", ""), _renamer(model)
     loaders: dict[str, Loader] = {}
-    groups: dict[str, tuple[Any, list[tuple[str, str, Entry]]]] = {}
+    groups: dict[str, tuple[Any, list[tuple[str, str, Loader]]]] = {}
     unused = []
     for key in sorted(found, key=_natural):
         renamed, converter, pattern = rename(key)
@@ -52,9 +49,9 @@ def match(model: nn.Module, names: set[str], found: dict[str, Entry]) -> tuple[d
             if converter:
                 groups.setdefault(name, (converter, []))[1].append((key, pattern, found[key]))
             else:
-                loaders[name] = found[key].read
+                loaders[name] = found[key]
         elif name := _with_or_without(prefix, key, names):
-            loaders[name] = found[key].read
+            loaders[name] = found[key]
         else:
             unused.append(key)
     for first, (converter, sources) in groups.items():
@@ -91,11 +88,11 @@ def _renamer(model: nn.Module) -> Callable[[str], tuple[str, Any, str]]:
 
 
 def _convert(
-    model: nn.Module, first: str, converter: Any, sources: list[tuple[str, str, Entry]], device: str
+    model: nn.Module, first: str, converter: Any, sources: list[tuple[str, str, Loader]], device: str
 ) -> dict[str, Any]:
     converter = copy.deepcopy(converter)
-    for key, pattern, entry in sources:
-        converter.add_tensor(first, key, pattern, functools.partial(entry.read, device))
+    for key, pattern, load in sources:
+        converter.add_tensor(first, key, pattern, functools.partial(load, device))
     return dict(converter.convert(first, model=model, config=model.config))
 
 

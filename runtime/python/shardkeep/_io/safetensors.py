@@ -1,17 +1,19 @@
 """Reads and writes safetensors one tensor at a time. The trainer's image need not have the package."""
 
 import ctypes
-import json
-import math
+import functools
+import itertools
 import os
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from .._native import Error
+from .._native import Error, find_weights, read_header, write_header
+
+Loader = Callable[[str], torch.Tensor]
+"""Gives a tensor on a device. On "meta" it reads nothing."""
 
 _DTYPES = {
     "BF16": torch.bfloat16,
@@ -28,60 +30,31 @@ _DTYPES = {
 }
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _AS_BYTES = " as bytes of "
-_MAX_HEADER_BYTES = 100_000_000
 
 
-@dataclass(frozen=True)
-class Entry:
-    """One tensor in a file."""
+def find(source: Path) -> dict[str, Loader]:
+    """The tensors of a file, an index or a folder."""
+    loaders: dict[str, Loader] = {}
+    for name, (path, (dtype, shape, start)) in find_weights(source).items():
+        if dtype not in _DTYPES:
+            raise Error(f"{name} in {path} has the unsupported type {dtype}; use unquantized weights")
+        loaders[name] = functools.partial(_read, path, _DTYPES[dtype], shape, start)
+    return loaders
 
-    path: Path
-    start: int
-    dtype: torch.dtype
-    shape: tuple[int, ...]
 
-    def read(self, device: str = "cpu") -> torch.Tensor:
-        """It is read, not mapped, so that the file never counts as this process's memory."""
-        tensor = torch.empty(self.shape, dtype=self.dtype, device=device)
-        if tensor.is_meta:
-            return tensor
-        try:
-            with self.path.open("rb") as file:
-                file.seek(self.start)
-                if file.readinto(_bytes(tensor)) != tensor.nbytes:
-                    raise OSError("it ends too soon")
-        except OSError as error:
-            raise Error(f"cannot read {self.path}: {error}") from error
+def _read(path: Path, dtype: torch.dtype, shape: list[int], start: int, device: str) -> torch.Tensor:
+    """It is read, not mapped, so that the file never counts as this process's memory."""
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    if tensor.is_meta:
         return tensor
-
-
-def entries(path: Path) -> dict[str, Entry]:
     try:
         with path.open("rb") as file:
-            size, header_bytes = os.fstat(file.fileno()).st_size, int.from_bytes(file.read(8), "little")
-            if not 0 < header_bytes <= min(size - 8, _MAX_HEADER_BYTES):
-                raise ValueError("it has no header; is it a Git LFS pointer, or a PyTorch pickle?")
-            header = json.loads(file.read(header_bytes))
-        header.pop("__metadata__", None)
-        return {name: _entry(path, name, spec, 8 + header_bytes, size) for name, spec in header.items()}
+            file.seek(start)
+            if file.readinto(_bytes(tensor)) != tensor.nbytes:
+                raise OSError("it ends too soon")
     except OSError as error:
         raise Error(f"cannot read {path}: {error}") from error
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
-        raise Error(f"{path} is not a whole safetensors file: {error}") from error
-
-
-def _entry(path: Path, name: str, spec: Any, base: int, size: int) -> Entry:
-    if spec["dtype"] not in _DTYPES:
-        raise Error(
-            f"{name} in {path} has the type {spec['dtype']}, which is not supported; use unquantized weights"
-        )
-    dtype, shape, (start, end) = _DTYPES[spec["dtype"]], tuple(spec["shape"]), spec["data_offsets"]
-    is_natural = all(type(number) is int and number >= 0 for number in (*shape, start, end))
-    if not is_natural or end - start != math.prod(shape) * dtype.itemsize:
-        raise ValueError(f"the offsets of {name} do not match its shape")
-    if base + end > size:
-        raise ValueError(f"it ends before {name} does; copy or download it again")
-    return Entry(path, base + start, dtype, shape)
+    return tensor
 
 
 def write(path: Path, layouts: dict[str, Any], values: Iterable[tuple[str, torch.Tensor]]) -> None:
@@ -114,14 +87,12 @@ def dumps(tensors: dict[str, torch.Tensor]) -> bytes:
 
 
 def loads(data: bytes) -> dict[str, torch.Tensor]:
-    base = 8 + int.from_bytes(data[:8], "little")
     tensors = {}
-    for key, spec in json.loads(data[8:base]).items():
-        if key != "__metadata__":
-            (start, end), (name, _, dtype) = spec["data_offsets"], key.partition(_AS_BYTES + "torch.")
-            tensor = torch.empty(spec["shape"], dtype=_DTYPES[spec["dtype"]], device="cpu")
-            memoryview(_bytes(tensor)).cast("B")[:] = data[base + start : base + end]
-            tensors[name] = tensor.view(getattr(torch, dtype)).squeeze(-1) if dtype else tensor
+    for key, (stored_as, shape, start) in read_header(data).items():
+        name, _, dtype = key.partition(_AS_BYTES + "torch.")
+        tensor = torch.empty(shape, dtype=_DTYPES[stored_as], device="cpu")
+        memoryview(_bytes(tensor)).cast("B")[:] = data[start : start + tensor.nbytes]
+        tensors[name] = tensor.view(getattr(torch, dtype)).squeeze(-1) if dtype else tensor
     return tensors
 
 
@@ -132,19 +103,11 @@ def to_bytes(tensor: torch.Tensor) -> bytes:
 
 def _header(layouts: dict[str, Any], multiple: int) -> tuple[bytes, dict[str, int]]:
     """All that comes before the data, and where each tensor starts in that, in order."""
-    specs: dict[str, Any] = {}
-    end = 0
     # Widest first, which keeps every tensor aligned.
-    for name, layout in sorted(layouts.items(), key=lambda item: -item[1].itemsize):
-        start, end = end, end + layout.nbytes
-        specs[name] = {
-            "dtype": _DTYPE_NAMES[layout.dtype],
-            "shape": layout.shape,
-            "data_offsets": [start, end],
-        }
-    text = json.dumps({"__metadata__": {"format": "pt"}, **specs}).encode()
-    text += b" " * (-len(text) % multiple)
-    return len(text).to_bytes(8, "little") + text, {name: s["data_offsets"][0] for name, s in specs.items()}
+    layouts = dict(sorted(layouts.items(), key=lambda item: -item[1].itemsize))
+    described = [(name, _DTYPE_NAMES[layout.dtype], list(layout.shape)) for name, layout in layouts.items()]
+    starts = itertools.accumulate((layout.nbytes for layout in layouts.values()), initial=0)
+    return write_header(described, multiple), dict(zip(layouts, starts, strict=False))
 
 
 def _bytes(tensor: torch.Tensor) -> "ctypes.Array[ctypes.c_char]":

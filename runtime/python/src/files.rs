@@ -1,0 +1,42 @@
+//! A model's files, read and written by the same code as in the `shardkeep` command.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use pyo3::prelude::*;
+use shardkeep_checkpoint::{header, weights};
+
+/// A tensor's type, shape and first byte.
+type Entry = (String, Vec<usize>, u64);
+
+fn plain(header::Entry { dtype, shape, start }: header::Entry) -> Entry {
+    (dtype.to_string(), shape, start)
+}
+
+fn raise(error: impl ToString) -> PyErr {
+    crate::Error::new_err(error.to_string())
+}
+
+#[pyfunction]
+pub fn find_weights(py: Python<'_>, source: PathBuf) -> PyResult<BTreeMap<String, (PathBuf, Entry)>> {
+    let found = py.detach(|| weights::find(&source)).map_err(raise)?;
+    Ok(found.into_iter().map(|(name, (file, entry))| (name, (file, plain(entry)))).collect())
+}
+
+#[pyfunction]
+pub fn read_index(path: PathBuf) -> PyResult<BTreeMap<String, String>> {
+    weights::read_index(&path).map_err(raise)
+}
+
+#[pyfunction]
+pub fn read_header(file: &[u8]) -> PyResult<BTreeMap<String, Entry>> {
+    let entries = header::read(file, file.len() as u64).map_err(raise)?;
+    Ok(entries.into_iter().map(|(name, entry)| (name, plain(entry))).collect())
+}
+
+#[pyfunction]
+pub fn write_header(tensors: Vec<(String, String, Vec<usize>)>, multiple: usize) -> PyResult<Vec<u8>> {
+    let typed = |(name, dtype, shape)| Ok((name, serde_json::from_value(String::into(dtype))?, shape));
+    let tensors: serde_json::Result<Vec<_>> = tensors.into_iter().map(typed).collect();
+    header::write(tensors.map_err(raise)?.into_iter(), multiple).map_err(raise)
+}
