@@ -42,7 +42,7 @@ def recording(folder):
 
 
 def counts(folder):
-    return {name: block["count"] for name, block in recording(folder)["blocks"].items()}
+    return {name: section["count"] for name, section in recording(folder)["blocks"].items()}
 
 
 def spans(folder, lane):
@@ -59,7 +59,7 @@ def report(folder):
 
 
 def named_layers():
-    return nn.Sequential(*(shardkeep.block(layer, "layer") for layer in mlp()))
+    return nn.Sequential(*(shardkeep.section(layer, "layer") for layer in mlp()))
 
 
 def gpt2():
@@ -83,7 +83,7 @@ def predict(model):
 
 @on(TWO)
 @pytest.mark.parametrize("build", [gpt2, mixtral])
-def test_a_transformer_has_its_blocks_found_and_trains_to_the_same_bits(job, folder, build):
+def test_a_transformer_has_its_sections_found_and_trains_to_the_same_bits(job, folder, build):
     weights = []
     for context in (contextlib.nullcontext(), shardkeep.profile(folder)):
         model, optimizer = sharded(build)
@@ -92,15 +92,15 @@ def test_a_transformer_has_its_blocks_found_and_trains_to_the_same_bits(job, fol
             train(model, optimizer, work=predict)
         weights.append(model.state_dict())
     torch.testing.assert_close(*weights, rtol=0, atol=0)
-    blocks = dict.fromkeys(("attention", "attention_grad", "mlp", "mlp_grad"), 6)
-    assert counts(folder) == {**blocks, "other": 2, "other_grad": 2, "outside": 1}
+    sections = dict.fromkeys(("attention", "attention_grad", "mlp", "mlp_grad"), 6)
+    assert counts(folder) == {**sections, "other": 2, "other_grad": 2, "outside": 1}
 
 
 @on(TWO, THREE_OWNERS, HYBRID, ON_DISK)
-def test_the_runtimes_calls_are_filed_under_the_blocks_that_need_them(job, folder):
+def test_the_runtimes_calls_are_filed_under_the_sections_that_need_them(job, folder):
     def build():
         # Each weight fills a chunk.
-        return nn.Sequential(*(shardkeep.block(nn.Linear(32, 32, bias=False), name) for name in "abcd"))
+        return nn.Sequential(*(shardkeep.section(nn.Linear(32, 32, bias=False), name) for name in "abcd"))
 
     model, optimizer = sharded(build)
     with shardkeep.profile(folder):
@@ -146,18 +146,18 @@ class Mixer(nn.Linear):
 @on(TWO)
 def test_the_users_calls_are_filed_forward_and_backward_apart(job, folder):
     join_group()
-    layers = (shardkeep.block(Mixer(WIDTH, WIDTH), "mixer") for _ in range(3))
+    layers = (shardkeep.section(Mixer(WIDTH, WIDTH), "mixer") for _ in range(3))
     model, optimizer = sharded(lambda: nn.Sequential(*layers))
     with shardkeep.profile(folder):
         train(model, optimizer)
-    blocks, shape = recording(folder)["blocks"], [4, WIDTH]
+    sections, shape = recording(folder)["blocks"], [4, WIDTH]
     common = {"inputs": [shape], "dtype": "float32", "group_size": 2}
     for name, kind, traffic in [
         ("mixer", "all_reduce", {"outputs": [shape], "bytes": 256, "async": False}),
         ("mixer_grad", "all_gather", {"outputs": [shape, shape], "bytes": 512, "async": True}),
     ]:
-        [call] = [call for call in blocks[name]["calls"] if call["lane"] == "distributed"]
-        assert (blocks[name]["count"], call["name"], call["traffic"]) == (6, kind, common | traffic)
+        [call] = [call for call in sections[name]["calls"] if call["lane"] == "distributed"]
+        assert (sections[name]["count"], call["name"], call["traffic"]) == (6, kind, common | traffic)
     assert [call["block"] for call in spans(folder, "distributed")] == (
         ["mixer"] * 3 + ["mixer_grad"] * 3
     ) * 2
@@ -247,7 +247,7 @@ def test_the_model_file_has_the_tensors_and_the_order_of_one_pass(job, folder):
 
 @on(ALONE)
 @pytest.mark.parametrize("is_reentrant", [False, True])
-def test_a_recomputed_block_counts_twice(job, folder, is_reentrant):
+def test_a_recomputed_section_counts_twice(job, folder, is_reentrant):
     def work(model):
         checkpoint(model, batch().requires_grad_(), use_reentrant=is_reentrant).sum().backward()
 
@@ -272,7 +272,7 @@ def test_a_helper_threads_call_is_recorded_but_is_no_wait_of_the_trainers(job, f
 @on(ALONE)
 @pytest.mark.filterwarnings("ignore:Using `torch.compile")
 def test_a_compiled_module_keeps_its_one_graph(job, folder):
-    compiled = shardkeep.block(torch.compile(named_layers(), backend="eager", fullgraph=True), "compiled")
+    compiled = shardkeep.section(torch.compile(named_layers(), backend="eager", fullgraph=True), "compiled")
     with shardkeep.profile(folder):
         regress(compiled)
     assert (counts(folder)["compiled"], counts(folder)["compiled_grad"]) == (1, 1)
@@ -309,8 +309,12 @@ def test_misuse_is_named(job, folder):
         with pytest.raises(shardkeep.Error, match=message), shardkeep.profile(path):
             pytest.fail("it must fail before the work, not after")
     for arguments in [("mlp", mlp()), (mlp(), ""), (mlp(), 3), (mlp(), "mlp_grad")]:
-        with pytest.raises(shardkeep.Error, match="block"):
-            shardkeep.block(*arguments)
+        with pytest.raises(shardkeep.Error, match="section"):
+            shardkeep.section(*arguments)
     result = report(folder / "none")
     assert (result.returncode, result.stdout) == (2, "")
     assert "cannot read the folder" in result.stderr
+
+
+def test_block_is_another_name_for_section():
+    assert shardkeep.block is shardkeep.section

@@ -111,7 +111,7 @@ impl Checkpoint {
             Source::Parameter(array, tensor) => (array, tensor),
         };
         let (elements, mut bytes) = (shape.iter().product(), Vec::new());
-        self.read(slice, array, 0..elements, |_, block| bytes.write_all(block))?;
+        self.read(slice, array, 0..elements, |_, segment| bytes.write_all(segment))?;
         // Safetensors has only row-major order. The last dimensions usually are in it, and go in one run.
         let (mut outer, mut run) = (shape.len(), 1);
         while outer > 0 && (shape[outer - 1] == 1 || strides[outer - 1] == run) {

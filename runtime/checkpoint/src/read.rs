@@ -8,7 +8,7 @@ use crate::manifest::{Array, MANIFEST_FILE};
 use crate::{Error, File, Manifest, Name, Result, Store};
 
 /// The most that is read at once.
-const BLOCK_BYTES: usize = 8 << 20;
+const SEGMENT_BYTES: usize = 8 << 20;
 
 /// Room for some ten million pieces.
 const MAX_MANIFEST_BYTES: u64 = 256 << 20;
@@ -56,11 +56,11 @@ impl Checkpoint {
                 Some(_) => {}
             }
             let mut checksum = crc32fast::Hasher::new();
-            for start in (0..*bytes).step_by(BLOCK_BYTES) {
+            for start in (0..*bytes).step_by(SEGMENT_BYTES) {
                 checksum.update(&self.store.get(
                     &self.name,
                     name,
-                    start..(start + BLOCK_BYTES as u64).min(*bytes),
+                    start..(start + SEGMENT_BYTES as u64).min(*bytes),
                 )?);
             }
             if checksum.finalize() != *crc32 {
@@ -80,7 +80,7 @@ impl Checkpoint {
         Ok(self.store.get(&self.name, name, 0..*bytes)?.to_vec())
     }
 
-    /// Calls `take` with the type and the bytes of these elements of an array, block by block.
+    /// Calls `take` with the type and the bytes of these elements of an array, segment by segment.
     pub fn read<E: From<Error>>(
         &self,
         slice: usize,
@@ -92,7 +92,7 @@ impl Checkpoint {
         for &(file, offset, elements) in pieces {
             let end = start.saturating_add(elements);
             while wanted.start < wanted.end.min(end) {
-                let count = (wanted.end.min(end) - wanted.start).min(BLOCK_BYTES / dtype.bytes());
+                let count = (wanted.end.min(end) - wanted.start).min(SEGMENT_BYTES / dtype.bytes());
                 let first = offset + ((wanted.start - start) * dtype.bytes()) as u64;
                 let range = first..first + (count * dtype.bytes()) as u64;
                 take(*dtype, &self.store.get(&self.name, &self.manifest.files[file].name, range)?)?;

@@ -30,8 +30,8 @@ impl Upload {
         self.snapshot.pieces.iter().map(|piece| &piece.region)
     }
 
-    /// `blocks` may cut the bytes anywhere. If they end too soon, no file is left.
-    pub fn run(self, store: &Store, name: &Name, blocks: impl Iterator<Item = Vec<u8>>) -> Result<Share> {
+    /// `segments` may cut the bytes anywhere. If they end too soon, no file is left.
+    pub fn run(self, store: &Store, name: &Name, segments: impl Iterator<Item = Vec<u8>>) -> Result<Share> {
         let (Snapshot { contents, pieces, loop_state, .. }, rank) = (self.snapshot, self.rank);
         let bytes = loop_state.to_bytes();
         let loop_file = File {
@@ -57,7 +57,7 @@ impl Upload {
         };
         let pieces = pieces.into_iter().map(place).collect();
         let file = format!("state-{rank:05}.safetensors");
-        let crc32 = stream(store, name, &file, end, [header].into_iter().chain(blocks))?;
+        let crc32 = stream(store, name, &file, end, [header].into_iter().chain(segments))?;
         Ok(Share {
             contents,
             loop_file,
@@ -73,18 +73,18 @@ fn stream(
     name: &Name,
     file: &str,
     bytes: usize,
-    mut blocks: impl Iterator<Item = Vec<u8>>,
+    mut segments: impl Iterator<Item = Vec<u8>>,
 ) -> Result<u32> {
     let failed = |error| store.failed("write to", &error);
     let upload =
         store.runtime.block_on(store.objects.put_multipart(&store.path(name, file))).map_err(failed)?;
     let mut parts = WriteMultipart::new_with_chunk_size(upload, MIN_PART_BYTES.max(bytes / MAX_PARTS));
     let (mut checksum, mut written) = (crc32fast::Hasher::new(), 0);
-    let sent = blocks.try_for_each(|block| {
-        checksum.update(&block);
-        written += block.len();
+    let sent = segments.try_for_each(|segment| {
+        checksum.update(&segment);
+        written += segment.len();
         store.runtime.block_on(async {
-            parts.put(block.into());
+            parts.put(segment.into());
             parts.wait_for_capacity(PARTS_AT_ONCE).await.map_err(failed)
         })
     });

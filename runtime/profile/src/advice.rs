@@ -14,7 +14,7 @@ pub(crate) struct Straggler<'a> {
     /// How much longer it computes in a step than the median rank.
     pub excess_ms: f64,
     /// Where more of that is than anywhere else.
-    pub block: &'a str,
+    pub section: &'a str,
 }
 
 /// Ranks take equally long over a step, since they meet in it. The slow one is the one that waits least.
@@ -24,12 +24,12 @@ pub(crate) fn straggler<'a>(ranks: &[Costs<'a>]) -> Option<Straggler<'a>> {
     let (slowest, others) = sorted.split_last()?;
     let median = others.get(others.len() / 2)?;
     let excess_ms = slowest.of(Cause::Compute) - median.of(Cause::Compute);
-    let excess_in = |block| slowest.compute_in(block) - median.compute_in(block);
-    let block = slowest.blocks().max_by(|a, b| excess_in(a).total_cmp(&excess_in(b)))?;
+    let excess_in = |section| slowest.compute_in(section) - median.compute_in(section);
+    let section = slowest.sections().max_by(|a, b| excess_in(a).total_cmp(&excess_in(b)))?;
     (excess_ms > NOTABLE * slowest.step()).then_some(Straggler {
         rank: slowest.recording.rank,
         excess_ms,
-        block,
+        section,
     })
 }
 
@@ -45,15 +45,15 @@ pub(crate) fn changes(ranks: &[Costs<'_>]) -> Vec<(f64, String)> {
         // Ranks wait for a straggler wherever they next need it, and that is no fault of the place.
         let explained = match (cause, &straggler) {
             (Cause::Peers | Cause::Distributed, Some(straggler)) => straggler.excess_ms,
-            (Cause::Compute, Some(straggler)) if straggler.block == OUTSIDE => {
+            (Cause::Compute, Some(straggler)) if straggler.section == OUTSIDE => {
                 straggler.excess_ms / ranks.len() as f64
             }
             _ => 0.0,
         };
         changes.push((ms - explained, remedy(cause, ranks)));
     }
-    changes.extend(straggler.map(|Straggler { rank, excess_ms, block }| {
-        let suspects = if block == OUTSIDE {
+    changes.extend(straggler.map(|Straggler { rank, excess_ms, section }| {
+        let suspects = if section == OUTSIDE {
             "its data loader, and what only it does"
         } else {
             "its batches and its machine"
@@ -90,7 +90,7 @@ fn remedy(cause: Cause, ranks: &[Costs<'_>]) -> String {
         Cause::Distributed => {
             let calls = ranks.iter().flat_map(|rank| rank.recording.lane(Lane::Distributed));
             let longest = calls.max_by_key(|call| call.nanoseconds()).map_or_else(String::new, |call| {
-                format!(" (longest: {} in {})", call.name, call.block.as_deref().unwrap_or(OUTSIDE))
+                format!(" (longest: {} in {})", call.name, call.section.as_deref().unwrap_or(OUTSIDE))
             });
             format!("The script waits in torch.distributed{longest}: make fewer calls, or overlap them with async_op=True.")
         }

@@ -40,7 +40,7 @@ impl Cause {
     /// What a span is evidence of.
     fn of(span: &Span) -> Option<Self> {
         Some(match (span.lane, span.name.as_str()) {
-            (Lane::Block | Lane::Distributed | Lane::Checkpoint, _) | (Lane::Wait, "gpu") => return None,
+            (Lane::Section | Lane::Distributed | Lane::Checkpoint, _) | (Lane::Wait, "gpu") => return None,
             (Lane::Wait, "torch.distributed") => Self::Distributed,
             (Lane::Wait, _) => Self::Peers,
             (Lane::Disk, _) => Self::Disk,
@@ -53,10 +53,10 @@ impl Cause {
     }
 }
 
-/// The block of the time that is in no module and no backward pass.
+/// The section of the time that is in no module and no backward pass.
 pub(crate) const OUTSIDE: &str = "outside";
 
-/// One rank's milliseconds per step, by block and cause.
+/// One rank's milliseconds per step, by section and cause.
 pub(crate) struct Costs<'a> {
     pub recording: &'a Recording,
     ms: BTreeMap<(&'a str, Cause), f64>,
@@ -70,27 +70,27 @@ impl<'a> Costs<'a> {
             spans.flat_map(|span| [(span.start, true, span), (span.end, false, span)]).collect();
         edges.sort_by_key(|&(time, opens, _)| (time, opens));
 
-        let (mut open, mut block, mut now) = (BTreeMap::new(), OUTSIDE, recording.start);
+        let (mut open, mut section, mut now) = (BTreeMap::new(), OUTSIDE, recording.start);
         let mut ms = BTreeMap::new();
-        let mut charge = |until: u64, block, open: &BTreeMap<Cause, isize>| {
+        let mut charge = |until: u64, section, open: &BTreeMap<Cause, isize>| {
             let until = until.min(recording.end).max(now);
-            *ms.entry((block, cause(open))).or_default() += recording.ms_per_step(until - now);
+            *ms.entry((section, cause(open))).or_default() += recording.ms_per_step(until - now);
             now = until;
         };
         for (time, opens, span) in edges {
-            charge(time, block, &open);
+            charge(time, section, &open);
             if let Some(cause) = Cause::of(span) {
                 *open.entry(cause).or_default() += if opens { 1 } else { -1 };
-            } else if span.lane == Lane::Block {
-                block = if opens { &span.name } else { OUTSIDE };
+            } else if span.lane == Lane::Section {
+                section = if opens { &span.name } else { OUTSIDE };
             }
         }
-        charge(recording.end, block, &open);
+        charge(recording.end, section, &open);
         Self { recording, ms }
     }
 
     pub fn sum(&self, counts: impl Fn(&str, Cause) -> bool) -> f64 {
-        let counted = self.ms.iter().filter(|&(&(block, cause), _)| counts(block, cause));
+        let counted = self.ms.iter().filter(|&(&(section, cause), _)| counts(section, cause));
         counted.fold(0.0, |sum, (_, ms)| sum + ms)
     }
 
@@ -102,13 +102,13 @@ impl<'a> Costs<'a> {
         self.sum(|_, other| other == cause)
     }
 
-    pub fn compute_in(&self, block: &str) -> f64 {
-        self.ms.get(&(block, Cause::Compute)).copied().unwrap_or(0.0)
+    pub fn compute_in(&self, section: &str) -> f64 {
+        self.ms.get(&(section, Cause::Compute)).copied().unwrap_or(0.0)
     }
 
     /// Each may come several times.
-    pub fn blocks(&self) -> impl Iterator<Item = &'a str> {
-        self.ms.keys().map(|&(block, _)| block)
+    pub fn sections(&self) -> impl Iterator<Item = &'a str> {
+        self.ms.keys().map(|&(section, _)| section)
     }
 }
 

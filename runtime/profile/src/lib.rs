@@ -54,13 +54,14 @@ pub struct Recording {
     deadlines: u64,
     /// Spans that there was no room for.
     dropped: u64,
-    blocks: BTreeMap<String, Block>,
+    #[serde(rename = "blocks")]
+    sections: BTreeMap<String, Section>,
     spans: Vec<Span>,
 }
 
-/// A kind of block.
+/// A kind of section.
 #[derive(Debug, Deserialize)]
-struct Block {
+struct Section {
     /// How often it ran.
     count: u64,
     /// Those of the first time.

@@ -11,7 +11,7 @@ use crate::costs::{Cause, Costs, OUTSIDE, mean};
 /// Of more ranks, only those that compute longest get a row.
 const MAX_RANK_ROWS: usize = 16;
 
-/// A block may gather many chunks, each of another size.
+/// A section may gather many chunks, each of another size.
 const MAX_CALL_ROWS: usize = 6;
 
 type Row = Vec<String>;
@@ -23,7 +23,7 @@ pub fn report(recordings: &[Recording]) -> String {
     let sections = [
         heading(first, recordings),
         table(&rank_rows(&ranks), 1),
-        table(&block_rows(&ranks), 1),
+        table(&section_rows(&ranks), 1),
         table(&call_rows(first), 6),
         verdict(&ranks),
     ];
@@ -74,29 +74,29 @@ fn rank_rows(ranks: &[Costs<'_>]) -> Vec<Row> {
 }
 
 /// Means over ranks.
-fn block_rows(ranks: &[Costs<'_>]) -> Vec<Row> {
-    let mut rows = vec![strings(["block", "count", "compute", "waits", "calls", "in calls", "MiB"])];
-    for block in ranks.iter().flat_map(Costs::blocks).collect::<BTreeSet<_>>() {
+fn section_rows(ranks: &[Costs<'_>]) -> Vec<Row> {
+    let mut rows = vec![strings(["section", "count", "compute", "waits", "calls", "in calls", "MiB"])];
+    for section in ranks.iter().flat_map(Costs::sections).collect::<BTreeSet<_>>() {
         let per_step = |amount: &dyn Fn(&Recording) -> f64| {
             number(mean(ranks, |rank| rank.recording.per_step(amount(rank.recording))))
         };
         let over_calls = |amount: fn(&Span, u64) -> f64| {
             per_step(&|recording| {
-                let calls = recording.spans.iter().filter(|span| span.block.as_deref() == Some(block));
+                let calls = recording.spans.iter().filter(|span| span.section.as_deref() == Some(section));
                 let amounts = calls.filter_map(|call| Some(amount(call, call.traffic.as_ref()?.bytes)));
                 amounts.fold(0.0, |sum, next| sum + next)
             })
         };
         rows.push(vec![
-            block.into(),
-            match block {
+            section.into(),
+            match section {
                 OUTSIDE => String::new(),
-                _ => {
-                    per_step(&|recording| recording.blocks.get(block).map_or(0.0, |block| block.count as f64))
-                }
+                _ => per_step(&|recording| {
+                    recording.sections.get(section).map_or(0.0, |section| section.count as f64)
+                }),
             },
-            number(mean(ranks, |rank| rank.compute_in(block))),
-            number(mean(ranks, |rank| rank.sum(|other, cause| other == block && cause != Cause::Compute))),
+            number(mean(ranks, |rank| rank.compute_in(section))),
+            number(mean(ranks, |rank| rank.sum(|other, cause| other == section && cause != Cause::Compute))),
             over_calls(|_, _| 1.0),
             over_calls(|call, _| call.nanoseconds() as f64 / 1e6),
             over_calls(|_, bytes| bytes as f64 / f64::from(1 << 20)),
@@ -105,13 +105,13 @@ fn block_rows(ranks: &[Costs<'_>]) -> Vec<Row> {
     rows
 }
 
-/// What each kind of block called the first time that it ran. Like calls share a row.
+/// What each kind of section called the first time that it ran. Like calls share a row.
 fn call_rows(recording: &Recording) -> Vec<Row> {
     let title = format!("first on rank {}", recording.rank);
     let mut rows = vec![strings([&title, "call", "by", "shapes", "dtype", "async", "group", "count", "ms"])];
-    for (name, block) in &recording.blocks {
+    for (name, section) in &recording.sections {
         let mut like: BTreeMap<Row, (usize, f64)> = BTreeMap::new();
-        for (call, traffic) in block.calls.iter().filter_map(|call| Some((call, call.traffic.as_ref()?))) {
+        for (call, traffic) in section.calls.iter().filter_map(|call| Some((call, call.traffic.as_ref()?))) {
             let row = strings([
                 name,
                 &call.name,
@@ -138,8 +138,8 @@ fn call_rows(recording: &Recording) -> Vec<Row> {
 
 fn verdict(ranks: &[Costs<'_>]) -> String {
     let mut text = match straggler(ranks) {
-        Some(Straggler { rank, excess_ms, block }) => {
-            let place = if block == OUTSIDE { "outside the model".into() } else { format!("in {block}") };
+        Some(Straggler { rank, excess_ms, section }) => {
+            let place = if section == OUTSIDE { "outside the model".into() } else { format!("in {section}") };
             format!(
                 "Rank {rank} is slow: it computes {excess_ms:.1} ms longer than the median, above all {place}.\n"
             )

@@ -24,7 +24,7 @@ fn recording(rank: Rank, spans: &[(Lane, &str, u64, u64)]) -> Recording {
         evictions: 0,
         deadlines: 0,
         dropped: 0,
-        blocks: BTreeMap::new(),
+        sections: BTreeMap::new(),
         spans: spans.iter().map(span).collect(),
     }
 }
@@ -33,7 +33,7 @@ fn advice(recordings: &[Recording]) -> Vec<String> {
     changes(&Vec::from_iter(recordings.iter().map(Costs::new))).into_iter().map(|(_, text)| text).collect()
 }
 
-const BUSY: (Lane, &str, u64, u64) = (Lane::Block, "mlp", 0, 100);
+const BUSY: (Lane, &str, u64, u64) = (Lane::Section, "mlp", 0, 100);
 
 #[test]
 fn a_wait_is_charged_to_what_the_sidecar_does_meanwhile() {
@@ -60,12 +60,16 @@ fn the_rank_that_waits_least_is_slow_and_explains_the_waits_of_the_others() {
     let recordings = [
         recording(
             0,
-            &[(Lane::Block, "attention", 0, 30), (Lane::Block, "mlp", 30, 60), (Lane::Wait, "step", 60, 100)],
+            &[
+                (Lane::Section, "attention", 0, 30),
+                (Lane::Section, "mlp", 30, 60),
+                (Lane::Wait, "step", 60, 100),
+            ],
         ),
-        recording(1, &[(Lane::Block, "attention", 0, 30), (Lane::Block, "mlp", 30, 100)]),
+        recording(1, &[(Lane::Section, "attention", 0, 30), (Lane::Section, "mlp", 30, 100)]),
     ];
     let ranks = recordings.each_ref().map(Costs::new);
-    assert_eq!(straggler(&ranks), Some(Straggler { rank: 1, excess_ms: 40.0, block: "mlp" }));
+    assert_eq!(straggler(&ranks), Some(Straggler { rank: 1, excess_ms: 40.0, section: "mlp" }));
     assert_eq!(advice(&recordings), ["The others wait for rank 1: look at its batches and its machine."]);
 }
 
@@ -90,7 +94,7 @@ fn late_weights_call_for_a_larger_cache_only_if_chunks_are_evicted() {
 #[test]
 fn the_largest_cost_comes_first() {
     let spans =
-        [(Lane::Block, "mlp", 20, 100), (Lane::Wait, "weights", 20, 70), (Lane::Disk, "read", 20, 70)];
+        [(Lane::Section, "mlp", 20, 100), (Lane::Wait, "weights", 20, 70), (Lane::Disk, "read", 20, 70)];
     let advice = advice(&[recording(0, &spans)]);
     assert!(
         matches!(&advice[..], [disk, data] if disk.contains("ioPool.size") && data.contains("load data"))
@@ -98,12 +102,12 @@ fn the_largest_cost_comes_first() {
 }
 
 #[test]
-fn like_calls_of_a_block_share_a_row() {
+fn like_calls_of_a_section_share_a_row() {
     let mut recording = recording(0, &[BUSY, (Lane::Distributed, "all_gather", 1, 3)]);
     let (inputs, outputs, dtype) = (vec![vec![2, 4]], vec![vec![2, 4]; 2], Some("float32".into()));
     let traffic = Some(Traffic { inputs, outputs, dtype, bytes: 64, group_size: 2, is_async: false });
     let call = Span { traffic, ..recording.spans[1].clone() };
-    recording.blocks.insert("mlp".into(), Block { count: 12, calls: vec![call; 3] });
+    recording.sections.insert("mlp".into(), Section { count: 12, calls: vec![call; 3] });
     let words = Vec::from_iter(report(&[recording]).split_whitespace()).join(" ");
     assert!(words.contains("mlp 12.0 100.0 0.0"), "{words}");
     assert!(words.contains("mlp all_gather script [2, 4] -> 2 x [2, 4] float32 no 2 3 6.00"), "{words}");
@@ -122,7 +126,7 @@ fn spans_that_overlap_get_threads_of_their_own() {
 #[test]
 fn absurd_recordings_are_reported_without_a_panic() {
     let long = "x".repeat(100_000);
-    let mut absurd = recording(usize::MAX, &[(Lane::Wait, "step", 50, 10), (Lane::Block, &long, 0, 9)]);
+    let mut absurd = recording(usize::MAX, &[(Lane::Wait, "step", 50, 10), (Lane::Section, &long, 0, 9)]);
     (absurd.start, absurd.end, absurd.dropped) = (u64::MAX, 0, 5);
     absurd.steps.clear();
     let recordings = [recording(0, &[]), absurd];

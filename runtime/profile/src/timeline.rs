@@ -52,7 +52,7 @@ fn rows(spans: &[Span]) -> BTreeMap<(Lane, usize), Vec<&Span>> {
 
 fn title(lane: Lane) -> &'static str {
     match lane {
-        Lane::Block => "trainer: compute",
+        Lane::Section => "trainer: compute",
         Lane::Wait => "trainer: waits",
         Lane::Distributed => "trainer: torch.distributed",
         Lane::Exchange => "sidecar: collectives",
@@ -64,7 +64,7 @@ fn title(lane: Lane) -> &'static str {
 
 fn details(span: &Span) -> Value {
     let mut details = span.traffic.as_ref().map_or_else(|| json!({}), |traffic| json!(traffic));
-    span.block.iter().for_each(|block| details["block"] = json!(block));
+    span.section.iter().for_each(|section| details["block"] = json!(section));
     span.chunk.iter().for_each(|chunk| details["chunk"] = json!(chunk));
     details
 }

@@ -23,8 +23,9 @@ if TYPE_CHECKING:
     from ._io.save import save
     from ._params.gradients import backward, clip_grad_norm_
     from ._params.weight import gathered
-    from ._profiling.blocks import block
     from ._profiling.profile import profile
+    from ._profiling.sections import block as block
+    from ._profiling.sections import section
     from ._resume.loop import resumable, step
     from ._runtime.device import device
     from ._runtime.mesh import device_mesh
@@ -34,7 +35,6 @@ __all__ = [
     "Error",
     "History",
     "backward",
-    "block",
     "clip_grad_norm_",
     "data_rank",
     "data_world_size",
@@ -47,6 +47,7 @@ __all__ = [
     "rank",
     "resumable",
     "save",
+    "section",
     "shard",
     "stats",
     "step",
@@ -57,7 +58,8 @@ __all__ = [
 _NEEDS_TORCH = {
     "History": "_history.table",
     "backward": "_params.gradients",
-    "block": "_profiling.blocks",
+    "block": "_profiling.sections",
+    "section": "_profiling.sections",
     "clip_grad_norm_": "_params.gradients",
     "device": "_runtime.device",
     "device_mesh": "_runtime.mesh",

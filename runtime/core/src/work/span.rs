@@ -8,8 +8,9 @@ use crate::ChunkId;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Lane {
-    /// The trainer is in a block, computing or waiting.
-    Block,
+    /// The trainer is in a section, computing or waiting.
+    #[serde(rename = "block")]
+    Section,
     /// The trainer is blocked.
     Wait,
     /// A call of the user's to `torch.distributed`, until it is done.
@@ -37,8 +38,9 @@ pub struct Span {
     pub end: u64,
     /// The chunk that was moved or waited for.
     pub chunk: Option<ChunkId>,
-    /// The block that it is filed under, which only the trainer knows.
-    pub block: Option<String>,
+    /// The section that it is filed under, which only the trainer knows.
+    #[serde(rename = "block")]
+    pub section: Option<String>,
     /// What was moved between ranks.
     pub traffic: Option<Traffic>,
 }
@@ -46,7 +48,7 @@ pub struct Span {
 impl Span {
     /// One that has yet to be timed.
     pub fn new(lane: Lane, name: &str) -> Self {
-        Self { lane, name: name.into(), start: 0, end: 0, chunk: None, block: None, traffic: None }
+        Self { lane, name: name.into(), start: 0, end: 0, chunk: None, section: None, traffic: None }
     }
 
     /// Its length. A clock that was set back makes it zero.

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from .. import _torch
-from .blocks import holds_up
+from .sections import holds_up
 
 Span = dict[str, Any]
 """As `Span` in the core crate."""

@@ -1,4 +1,4 @@
-"""Records what a rank does, and files each call under the block that made it."""
+"""Records what a rank does, and files each call under the section that made it."""
 
 import bisect
 import contextlib
@@ -23,8 +23,8 @@ from .._params.weight import Weight
 from .._runtime.job import stats
 from .._runtime.memory import Stored
 from .._session import session
-from .blocks import Blocks, Occurrence
 from .calls import Calls, Span, span
+from .sections import Occurrence, Sections
 
 # A larger job's timeline is left to `shardkeep report`, since making it here would hold training up.
 _MAX_RANKS_TO_MERGE = 16
@@ -66,7 +66,7 @@ class _Recorder:
     """Notes as little as it can while the model runs, and makes sense of it afterwards."""
 
     def __init__(self) -> None:
-        self._blocks, self._calls = Blocks(), Calls()
+        self._sections, self._calls = Sections(), Calls()
         self._uses: list[tuple[int, Stored]] = []
         self._forwards: dict[int, int] = {}
         """When each forward pass began, by the number of backward passes before it."""
@@ -83,7 +83,7 @@ class _Recorder:
         session.on_use = self._note_use
         try:
             with (
-                self._blocks.following(),
+                self._sections.following(),
                 self._calls.following(),
                 register_optimizer_step_post_hook(self._note_step),
             ):
@@ -112,13 +112,13 @@ class _Recorder:
         recorded = [part for text in self._recorded for part in json.loads(text)]
         spans = [*self._calls.spans, *(span for part in recorded for span in part["spans"])]
         spans.sort(key=lambda span: span["start"])
-        stretches = list(self._blocks.stretches(self._end))
+        stretches = list(self._sections.stretches(self._end))
 
         runs: dict[str, dict[Occurrence, list[Span]]] = defaultdict(dict)
-        for occurrence in (self._blocks.outside, *(occurrence for *_, occurrence in stretches)):
+        for occurrence in (self._sections.outside, *(occurrence for *_, occurrence in stretches)):
             runs[occurrence.name][occurrence] = []
         for this, moment in _causes(spans, self._uses):
-            occurrence = self._blocks.at(moment)
+            occurrence = self._sections.at(moment)
             this["block"] = occurrence.name
             if this.get("traffic"):
                 runs[occurrence.name][occurrence].append(this)
@@ -158,7 +158,7 @@ class _Recorder:
 
 
 def _causes(spans: list[Span], uses: list[tuple[int, Stored]]) -> Iterator[tuple[Span, int]]:
-    """Each call and wait, with a moment at which the trainer was in the block that it is for.
+    """Each call and wait, with a moment at which the trainer was in the section that it is for.
 
     A gather runs ahead of its chunk's use, and a reduce behind its gradients. Those for other ranks' sake
     are left out. `spans` must be in the order of their starts.

@@ -16,7 +16,7 @@ use shardkeep_protocol::Recorder;
 use super::ring::Ring;
 
 /// Direct IO needs addresses, offsets and lengths that are multiples of this.
-pub(super) const BLOCK_BYTES: usize = 4096;
+pub(super) const SECTOR_BYTES: usize = 4096;
 
 /// Consecutive bytes that move between the file and a slot's buffer.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -56,10 +56,10 @@ impl Disk {
             is_direct: true,
         };
         // Some filesystems refuse the flag, and others only its first use.
-        disk.extend(BLOCK_BYTES as u64)?;
-        let probe = Memory::private(BLOCK_BYTES)?;
+        disk.extend(SECTOR_BYTES as u64)?;
+        let probe = Memory::private(SECTOR_BYTES)?;
         if fcntl_setfl(&disk.file, OFlags::DIRECT).is_err()
-            || disk.file.write_all_at(&probe.read(0..BLOCK_BYTES)?, 0).is_err()
+            || disk.file.write_all_at(&probe.read(0..SECTOR_BYTES)?, 0).is_err()
         {
             disk.use_page_cache()?;
         }

@@ -10,12 +10,12 @@ use std::ops::Range;
 use shardkeep_core::{Buffer, Dtype, Field, Region, Use};
 use shardkeep_device::PAGE_ELEMENTS;
 
-use super::disk::{BLOCK_BYTES, Run};
+use super::disk::{Run, SECTOR_BYTES};
 use super::pool::Load;
 
 pub(super) const WIDEST_PAGE_BYTES: usize = page_bytes(Dtype::Fp32);
 
-const _: () = assert!(page_bytes(Dtype::Bf16).is_multiple_of(BLOCK_BYTES));
+const _: () = assert!(page_bytes(Dtype::Bf16).is_multiple_of(SECTOR_BYTES));
 
 /// The regions of one operation that rest on disk. They are the same elements of one chunk or table.
 pub(crate) type Operands = Vec<(Region, Use)>;

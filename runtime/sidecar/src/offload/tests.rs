@@ -9,7 +9,7 @@ use shardkeep_core::{Adam, Buffer, Combine, Dtype, Field, Region, Rows, Rule, Up
 use shardkeep_device::Device;
 use shardkeep_device::cpu::Cpu;
 
-use super::disk::{BLOCK_BYTES, Disk, Run};
+use super::disk::{Disk, Run, SECTOR_BYTES};
 use super::pool::{Load, Pool};
 use super::ring::Ring;
 use super::{Offloaded, plan};
@@ -169,25 +169,25 @@ proptest! {
     }
 
     #[test]
-    fn loads_are_visited_in_order_and_wait_for_a_free_slot(path in paths(), blocks in 0..20usize) {
+    fn loads_are_visited_in_order_and_wait_for_a_free_slot(path in paths(), sectors in 0..20usize) {
         let (disk, rings) = path.open();
-        let (start, disk) = (disk.extend(20 * BLOCK_BYTES as u64).unwrap().start, Arc::new(disk));
-        let pool = Pool::start(&disk, rings, BLOCK_BYTES).unwrap();
+        let (start, disk) = (disk.extend(20 * SECTOR_BYTES as u64).unwrap().start, Arc::new(disk));
+        let pool = Pool::start(&disk, rings, SECTOR_BYTES).unwrap();
         let buffers: Vec<_> = pool.buffers().collect();
         for pass in 0..3 {
-            let loads = (0..blocks).map(|block| {
-                let runs = vec![Run { in_file: start + (block * BLOCK_BYTES) as u64, in_buffer: 0..BLOCK_BYTES }];
-                Load { reads: runs.clone(), writes: runs, work: block }
+            let loads = (0..sectors).map(|sector| {
+                let runs = vec![Run { in_file: start + (sector * SECTOR_BYTES) as u64, in_buffer: 0..SECTOR_BYTES }];
+                Load { reads: runs.clone(), writes: runs, work: sector }
             });
             let mut visits = Vec::new();
-            pool.stream(loads.collect(), |slot, block| {
+            pool.stream(loads.collect(), |slot, sector| {
                 // The loan fails if the slot's thread still has the buffer.
-                let mut bytes = buffers[slot].write(0..BLOCK_BYTES)?;
-                visits.push((block, slot, bytes.iter().all(|&byte| usize::from(byte) == pass * block)));
-                bytes.fill(((pass + 1) * block) as u8);
+                let mut bytes = buffers[slot].write(0..SECTOR_BYTES)?;
+                visits.push((sector, slot, bytes.iter().all(|&byte| usize::from(byte) == pass * sector)));
+                bytes.fill(((pass + 1) * sector) as u8);
                 Ok(())
             }).unwrap();
-            prop_assert_eq!(visits, (0..blocks).map(|block| (block, block % path.0, true)).collect::<Vec<_>>());
+            prop_assert_eq!(visits, (0..sectors).map(|sector| (sector, sector % path.0, true)).collect::<Vec<_>>());
         }
     }
 }

@@ -1,4 +1,4 @@
-"""Follows which block of the model is running, forward and backward.
+"""Follows which section of the model is running, forward and backward.
 
 Hooks on modules and on autograd's nodes only note the time. They add nothing to the graph, and so copy
 no activation and change no gradient.
@@ -27,7 +27,7 @@ from .._session import session
 M = TypeVar("M", bound=nn.Module)
 
 _OTHER = "other"
-"""The model, between its blocks."""
+"""The model, between its sections."""
 _OUTSIDE = "outside"
 """No module and no backward pass."""
 
@@ -45,16 +45,20 @@ class _Names(weakref.WeakKeyDictionary[nn.Module, str]):
     """Those that the script has given."""
 
 
-def block(module: M, name: str) -> M:
+def section(module: M, name: str) -> M:
     """Has profiles file what `module` does under `name`, and its backward under `name_grad`. Returns it."""
     if not isinstance(module, nn.Module):
-        raise Error(f"block() takes a torch.nn.Module first, not a {type(module).__name__}")
+        raise Error(f"section() takes a torch.nn.Module first, not a {type(module).__name__}")
     if not (isinstance(name, str) and name and name.isprintable()):
-        raise Error(f"a block's name must be a line of text, not {name!r}")
+        raise Error(f"a section's name must be a line of text, not {name!r}")
     if name == _OUTSIDE or name.endswith("_grad"):
-        raise Error(f"profiles have a use of their own for the name {name!r}; give the block another")
+        raise Error(f"profiles have a use of their own for the name {name!r}; give the section another")
     session[_Names][module] = name
     return module
+
+
+block = section
+"""Its name in the first release."""
 
 
 def _name_of(module: nn.Module) -> str | None:
@@ -74,7 +78,7 @@ def _recognise(kind: type) -> str | None:
 
 @dataclass(eq=False)
 class Occurrence:
-    """One run of a block."""
+    """One run of a section."""
 
     name: str
 
@@ -84,8 +88,8 @@ class Occurrence:
         return self if self.name.endswith("_grad") else Occurrence(f"{self.name}_grad")
 
 
-class Blocks:
-    """Which block ran when, in the thread that made this and in backward passes."""
+class Sections:
+    """Which section ran when, in the thread that made this and in backward passes."""
 
     def __init__(self) -> None:
         self.outside = Occurrence(_OUTSIDE)
@@ -101,7 +105,7 @@ class Blocks:
         return self._switches[bisect.bisect(self._switches, moment, key=lambda switch: switch[0]) - 1][1]
 
     def stretches(self, end: int) -> Iterator[tuple[int, int, Occurrence]]:
-        """The start and end of each stretch of time in one block. An inner block interrupts an outer one."""
+        """The start and end of each stretch of time in one section. An inner one interrupts an outer."""
         ends = [*(moment for moment, _ in self._switches[1:]), end]
         for (start, occurrence), stop in zip(self._switches, ends, strict=True):
             if occurrence is not self.outside:
