@@ -1,7 +1,6 @@
 """Fine-tunes GPT-2 on a text file. Apart from the lines that name shardkeep, it is plain PyTorch."""
 
 import argparse
-import codecs
 import pydoc_data.topics
 from pathlib import Path
 
@@ -15,27 +14,20 @@ TOKENS_PER_SEQUENCE = 128
 
 
 def read_text(path: str) -> str:
-    """Reads UTF-8, UTF-16 or Windows-1252, with any line ends."""
     try:
-        data = Path(path).read_bytes()
-        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            text = data.decode("utf-16", errors="replace")
-        else:
-            text = data.decode("utf-8-sig")
+        return Path(path).read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
-        print(f"{path} is not UTF-8 at byte {error.start}, so it is read as Windows-1252")
-        text = data.decode("cp1252", errors="replace")
+        raise argparse.ArgumentTypeError(
+            f"{path} is not UTF-8 at byte {error.start}: convert it"
+        ) from error
     except OSError as error:
         raise argparse.ArgumentTypeError(f"cannot read {path}: {error.strerror}") from error
-    if "\0" in text:
-        raise argparse.ArgumentTypeError(f"{path} is not plain text: save it as UTF-8")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", metavar="NAME_OR_DIR", default="distilbert/distilgpt2")
-    parser.add_argument("--text", metavar="FILE", type=read_text, help="default: Python's own documentation")
+    parser.add_argument("--text", metavar="FILE", type=read_text, help="UTF-8; default: Python's own manual")
     parser.add_argument("--steps", metavar="N", type=int, default=20)
     parser.add_argument("--out", metavar="DIR", help="where to save the model and its tokenizer")
     args = parser.parse_args()

@@ -37,7 +37,7 @@ def make_tiny_model(folder):
 
 def test_the_example_saves_a_model_that_has_learnt_the_text(sandbox):
     make_tiny_model(sandbox.folder / "tiny")
-    (sandbox.folder / "my text.txt").write_text(TEXT, encoding="utf-16", newline="\r\n")
+    (sandbox.folder / "my text.txt").write_text(TEXT, encoding="utf-8-sig", newline="\r\n")
     trainer = ["python", EXAMPLE / "train.py", "--model", "tiny", "--text", "my text.txt", "--out", "out"]
     command = sandbox.start("run", "-f", EXAMPLE / "job.yaml", "--", *trainer, "--steps", "30").exits(0)
 
@@ -57,15 +57,16 @@ def test_progress_shows_while_the_job_runs(sandbox):
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
-def test_text_reads_the_same_however_it_was_saved(read_text, tmp_path, encoding, newline):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_utf8_reads_the_same_however_it_was_saved(read_text, tmp_path, encoding, newline):
     (tmp_path / "text").write_text(TEXT, encoding=encoding, newline=newline)
     assert read_text(tmp_path / "text") == TEXT
 
 
-def test_a_missing_or_binary_file_is_refused(read_text, tmp_path):
+def test_a_missing_file_or_another_encoding_is_refused(read_text, tmp_path):
     with pytest.raises(argparse.ArgumentTypeError, match="cannot read"):
         read_text(tmp_path / "text")
-    (tmp_path / "text").write_bytes(b"PK\3\4\0\0")
-    with pytest.raises(argparse.ArgumentTypeError, match="not plain text"):
-        read_text(tmp_path / "text")
+    for data in (TEXT.encode("utf-16"), TEXT.encode("cp1252"), b"\x1f\x8b\x08\0"):
+        (tmp_path / "text").write_bytes(data)
+        with pytest.raises(argparse.ArgumentTypeError, match="not UTF-8"):
+            read_text(tmp_path / "text")
