@@ -17,9 +17,7 @@ def read_text(path: str) -> str:
     try:
         return Path(path).read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
-        raise argparse.ArgumentTypeError(
-            f"{path} is not UTF-8 at byte {error.start}: convert it"
-        ) from error
+        raise argparse.ArgumentTypeError(f"{path} is not UTF-8 at byte {error.start}: convert it") from error
     except OSError as error:
         raise argparse.ArgumentTypeError(f"cannot read {path}: {error.strerror}") from error
 

@@ -10,6 +10,7 @@
 //! A checkpoint exists once its manifest does, and never changes. Nothing in it is code.
 
 mod export;
+pub mod folder;
 pub mod header;
 mod manifest;
 mod name;

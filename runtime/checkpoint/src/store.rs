@@ -194,7 +194,7 @@ fn s3(bucket: &str) -> object_store::Result<AmazonS3> {
 
 /// An absolute path with no `..` in the part that exists, which object_store would refuse.
 fn resolve(folder: &str) -> io::Result<PathBuf> {
-    let folder = path::absolute(folder)?;
+    let folder = path::absolute(crate::folder::local(folder.as_ref())?)?;
     let found = folder
         .ancestors()
         .find_map(|base| Some(base.canonicalize().ok()?.join(folder.strip_prefix(base).ok()?)));

@@ -46,6 +46,7 @@ pub fn inspect(args: InspectArgs) -> Result<u8> {
 }
 
 pub fn export(args: ExportArgs) -> Result<u8> {
+    let out = checkpoint::folder::local(&args.folder).map_err(|error| Error::Input(error.to_string()))?;
     let (store, names) = find(&args.uri)?;
     for name in names {
         let checkpoint = match verified(&store, &name) {
@@ -58,16 +59,10 @@ pub fn export(args: ExportArgs) -> Result<u8> {
         };
         let slices = checkpoint.manifest.slices.len();
         for slice in 0..slices {
-            let folder =
-                if slices == 1 { args.folder.clone() } else { args.folder.join(format!("slice-{slice}")) };
+            let folder = if slices == 1 { out.clone() } else { out.join(format!("slice-{slice}")) };
             checkpoint.export(slice, args.model, &folder)?;
         }
-        say(format_args!(
-            "wrote step {} of {} to {}",
-            name.step,
-            checkpoint.location(),
-            args.folder.display()
-        ));
+        say(format_args!("wrote step {} of {} to {}", name.step, checkpoint.location(), out.display()));
         return Ok(0);
     }
     Err(checkpoint::Error::Failed(format!("{} has no sound checkpoint", args.uri)).into())

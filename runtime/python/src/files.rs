@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
-use shardkeep_checkpoint::{header, weights};
+use shardkeep_checkpoint::{folder, header, weights};
 
 /// A tensor's type, shape and first byte.
 type Entry = (String, Vec<usize>, u64);
@@ -39,4 +39,19 @@ pub fn write_header(tensors: Vec<(String, String, Vec<usize>)>, multiple: usize)
     let typed = |(name, dtype, shape)| Ok((name, serde_json::from_value(String::into(dtype))?, shape));
     let tensors: serde_json::Result<Vec<_>> = tensors.into_iter().map(typed).collect();
     header::write(tensors.map_err(raise)?.into_iter(), multiple).map_err(raise)
+}
+
+#[pyfunction]
+pub fn local_path(path: PathBuf) -> PyResult<PathBuf> {
+    folder::local(&path).map_err(raise)
+}
+
+#[pyfunction]
+pub fn stage_folder(py: Python<'_>, path: PathBuf) -> PyResult<PathBuf> {
+    Ok(py.detach(|| folder::stage(&path))?)
+}
+
+#[pyfunction]
+pub fn publish_folder(py: Python<'_>, path: PathBuf) -> PyResult<()> {
+    Ok(py.detach(|| folder::publish(&path))?)
 }

@@ -83,7 +83,9 @@ fn main(py: Python<'_>, program: Vec<OsString>, args: Vec<OsString>) -> u8 {
 #[pymodule]
 mod _native {
     #[pymodule_export]
-    use super::files::{find_weights, read_header, read_index, write_header};
+    use super::files::{
+        find_weights, local_path, publish_folder, read_header, read_index, stage_folder, write_header,
+    };
     #[pymodule_export]
     use super::{Error, Identity, client::Client, main, write_timeline};
 
