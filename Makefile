@@ -60,9 +60,10 @@ test-local: setup test-cuda ## all the others
 	cargo test --workspace
 	$(BIN)/pytest --ignore=tests/e2e
 
-test-cuda: target/doubles/libnccl.so.2 ## only the CUDA tests, on stand-ins for the driver and NCCL
+test-cuda: target/doubles/nccl_test ## only the CUDA tests, on stand-ins for the driver and NCCL
 	folder=$$(mktemp -d) && trap 'rm -r "$$folder"' EXIT && \
-	  env -u CUDA_VISIBLE_DEVICES TMPDIR="$$folder" LD_LIBRARY_PATH="$(CURDIR)/target/doubles" cargo test --workspace -- --ignored
+	  export TMPDIR="$$folder" LD_LIBRARY_PATH="$(CURDIR)/target/doubles" && unset CUDA_VISIBLE_DEVICES && \
+	  timeout 60 $< && cargo test --workspace -- --ignored
 
 test-wheel: wheel ## the wheel, in an empty environment with the oldest Python and PyTorch
 	"$(UV)" venv --quiet --clear --python $(OLDEST_PYTHON) target/oldest
@@ -107,17 +108,21 @@ target/cuda-tools: pyproject.toml | $(BIN)/python $(UV)
 	@touch $@
 
 # The real headers come with PyTorch's wheels.
-DOUBLE = c++ -std=c++17 -O1 -ffp-contract=off -Wall -shared -fPIC -Wl,-soname,$(@F) -o $@ $< \
-  -Itests/cuda/include -Iruntime/device/src/cuda $$(printf ' -isystem %s' .venv/lib/*/site-packages/nvidia/*/include)
+DOUBLE = c++ -std=c++17 -O1 -ffp-contract=off -Wall -Wno-unknown-pragmas -pthread -o $@ $(filter %.cpp,$^) \
+  -Itests/cuda -Itests/cuda/include -Iruntime/device/src/cuda $$(printf ' -isystem %s' .venv/lib/*/site-packages/nvidia/*/include)
+LIBRARY = -shared -fPIC -Wl,-soname,$(@F)
 
-target/doubles/libcuda.so.1: tests/cuda/libcuda.cpp tests/cuda/double.h runtime/device/src/cuda/kernels.cu | .venv/.dev
+target/doubles/libcuda.so.1: $(wildcard tests/cuda/driver/*.cpp tests/cuda/*.h) runtime/device/src/cuda/kernels.cu | .venv/.dev
 	$(call need,c++ --version,a C++ compiler for the stand-in CUDA driver,install g++ 12 or newer)
 	@mkdir -p $(@D)
-	$(DOUBLE)
+	$(DOUBLE) $(LIBRARY)
 	@ln -sf $(@F) $(@D)/libcuda.so
 
 target/doubles/libnccl.so.2: tests/cuda/libnccl.cpp target/doubles/libcuda.so.1
-	$(DOUBLE) target/doubles/libcuda.so.1
+	$(DOUBLE) $(LIBRARY) target/doubles/libcuda.so.1
+
+target/doubles/nccl_test: tests/cuda/nccl_test.cpp target/doubles/libnccl.so.2
+	$(DOUBLE) target/doubles/libnccl.so.2 target/doubles/libcuda.so.1
 
 # The stamp is dated from before the build, so that an edit made meanwhile is built next time.
 .venv/.shardkeep: $(NATIVE_SOURCES) pyproject.toml | rust .venv/.dev $(UV)

@@ -1,46 +1,62 @@
-// What the two doubles share. They abort on any misuse that a real GPU might forgive by luck.
+// What the files of the two doubles share. They abort on any misuse that a real GPU might forgive by luck.
+// README.md lists their settings and counts.
 #pragma once
 #include <cuda.h>
 
-#include <cmath>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <functional>
+#include <mutex>
+#include <string>
 
-#define REQUIRE(condition, what)                                            \
-  do {                                                                      \
-    if (!(condition)) {                                                     \
-      fprintf(stderr, "CUDA double: %s (%s)\n", what, __PRETTY_FUNCTION__); \
-      abort();                                                              \
-    }                                                                       \
+#define REQUIRE(condition, what)                                                                 \
+  do {                                                                                           \
+    if (!(condition)) {                                                                          \
+      fprintf(stderr, "CUDA double: %s (%s)\n", std::string(what).c_str(), __PRETTY_FUNCTION__); \
+      abort();                                                                                   \
+    }                                                                                            \
   } while (0)
 
-// Where the host has these bytes of the device.
-void* behind(CUdeviceptr address, size_t bytes);
+// Every call holds it, except while it waits.
+extern std::recursive_mutex driver;
 
-// Queues work, which runs only once something waits for it. It is tried again until it returns true.
-void enqueue(CUstream stream, std::function<bool()> work);
+// The calling thread's GPU, among the visible ones, or -1.
+extern thread_local int current;
 
-// kernels.cu, as plain C++.
-#define __device__
-#define __global__
-struct Dimension {
-  unsigned x;
+#define ENTER                    \
+  std::unique_lock lock(driver); \
+  if (current < 0) return CUDA_ERROR_INVALID_CONTEXT
+
+inline size_t setting(const char* name, size_t otherwise) { return getenv(name) ? atoll(getenv(name)) : otherwise; }
+inline std::string temporary_folder() { return getenv("TMPDIR") ? getenv("TMPDIR") : "/tmp"; }
+
+// Adds to one of this process's counts.
+void count(const std::string& name, size_t amount = 1);
+
+// Queues work that ends as soon as it starts.
+void enqueue(CUstream stream, const std::string& name, std::function<void()> work);
+
+// Queues a kernel of NCCL's, which is tried until it returns true. While `is_wanted`, a peer is waiting for it.
+void enqueue_collective(CUstream stream, const std::string& name, std::function<bool()> work,
+                        std::function<bool()> is_wanted);
+
+// Has the calling thread wait for all that the legacy default stream has now.
+CUresult finish_default_stream(const char* call);
+
+// A place in a stream.
+struct Moment {
+  int stream;
+  size_t index;
+  std::string name;
 };
-extern thread_local Dimension gridDim, blockDim, blockIdx, threadIdx;
 
-template <class To, class From>
-To same_bits(From value) {
-  To bits;
-  memcpy(&bits, &value, sizeof bits);
-  return bits;
-}
-inline unsigned __float_as_uint(float value) { return same_bits<unsigned>(value); }
-inline float __uint_as_float(unsigned bits) { return same_bits<float>(bits); }
-inline float from_half(unsigned short bits) { return same_bits<_Float16>(bits); }
-inline unsigned short to_half(float value) { return same_bits<unsigned short>(_Float16(value)); }
+// The work that is running, its GPU, and whether it is ordered after other work.
+Moment running();
+int running_gpu();
+bool is_ordered_after(const Moment& earlier);
 
-#include "kernels.cu"
+enum Use { READS, WRITES };
 
-inline size_t size_of(Dtype dtype) { return dtype == FP32 ? 4 : 2; }
+// Where the host has these bytes of the device. Only running work may ask.
+void* behind(CUdeviceptr address, size_t bytes, Use use);

@@ -141,7 +141,7 @@ fn every_pattern_on_cuda() {
 
 #[test]
 #[ignore = "needs a CUDA driver"]
-fn a_mismatch_fails_and_the_next_trainers_get_new_communicators() {
+fn a_mismatch_hangs_until_the_deadline_and_the_next_trainers_get_new_communicators() {
     on_ranks(|rank, host| {
         let (mut gpu, usual) = (Gpu::new(rank, host), operation(Pattern::Gather, rank, None, Dtype::Bf16));
         for odd in [
@@ -149,10 +149,10 @@ fn a_mismatch_fails_and_the_next_trainers_get_new_communicators() {
             CollectiveOp { array: (Dtype::Bf16, 2 * RANKS * PART), ..usual.clone() },
             CollectiveOp { array: (Dtype::Fp16, RANKS * PART), ..usual.clone() },
         ] {
-            gpu.attach_trainer(LONG_ENOUGH);
+            gpu.attach_trainer(Duration::from_secs(1));
             gpu.run(usual.clone()).unwrap();
             let error = gpu.run(if rank == 1 { odd } else { usual.clone() }).unwrap_err();
-            assert_eq!(error.to_string(), "NCCL failed: invalid usage.");
+            assert!(error.to_string().contains("has not ended after 1s"), "{error}");
         }
     });
 }

@@ -8,6 +8,7 @@ use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
 use shardkeep_core::{Dtype, Update};
 
 /// A sum of squares does not depend on where its array is cut, if that is at multiples of this in the allocation.
@@ -48,6 +49,15 @@ impl<M> Clone for Array<M> {
     }
 }
 
+/// What a trainer may do with memory that it maps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Rights {
+    /// A write fails, and changes nothing.
+    Read,
+    /// It may read too.
+    Write,
+}
+
 /// Where a rank's state lives and is computed on. Calls take effect in the order in which they are made.
 pub trait Device: Clone + Send + 'static {
     /// One allocation.
@@ -58,6 +68,11 @@ pub trait Device: Clone + Send + 'static {
 
     /// Zeroed memory, and a descriptor through which a trainer can map it.
     fn share(&self, bytes: usize) -> io::Result<(Self::Memory, OwnedFd)>;
+
+    /// Zeroed memory that a GPU can [export](cuda::Vram::export) to a trainer. Small buffers share pages.
+    fn allocate_mappable(&self, bytes: usize, _rights: Rights) -> io::Result<Self::Memory> {
+        self.allocate(bytes)
+    }
 
     /// Lets kernels take memory of the host, such as a buffer that the disk fills.
     fn adopt(&self, host: Arc<cpu::Memory>) -> Arc<Self::Memory>;
@@ -81,6 +96,11 @@ pub trait Device: Clone + Send + 'static {
 
     /// `so_far` plus the sum of the squares, which is not finite if any element is not.
     fn squared_norm(&self, array: &Array<Self::Memory>, so_far: f64) -> io::Result<f64>;
+
+    /// The sum of the squares of each array, which does not depend on the others. A GPU takes one pass for all.
+    fn squared_norms(&self, arrays: &[Array<Self::Memory>]) -> io::Result<Vec<f64>> {
+        arrays.iter().map(|array| self.squared_norm(array, 0.0)).collect()
+    }
 
     /// Applies an optimizer, in one pass over memory.
     fn update(&self, update: &Update<Array<Self::Memory>>) -> io::Result<()>;

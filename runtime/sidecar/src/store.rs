@@ -51,7 +51,7 @@ impl<D: Device> Store<D> {
     /// Does work that needs nothing but this rank's buffers, and returns what it measured.
     pub fn run(&self, work: Work) -> io::Result<Vec<f64>> {
         match work {
-            Work::Measure(regions) => return self.apply(regions.into_iter().map(Operation::Measure)),
+            Work::Measure(regions) => return self.measure(regions),
             Work::Take(rows) => self.take(&rows)?,
             Work::Put(rows) => self.put(&rows)?,
             Work::Combine(combines) => _ = self.apply(combines.into_iter().map(Operation::Combine))?,
@@ -132,6 +132,15 @@ impl<D: Device> Store<D> {
         }
         self.device.finish()?;
         Ok(measured)
+    }
+
+    fn measure(&self, regions: Vec<Region>) -> io::Result<Vec<f64>> {
+        if regions.iter().any(|region| self.is_on_disk(region)) {
+            return self.apply(regions.into_iter().map(Operation::Measure));
+        }
+        self.device.squared_norms(
+            &regions.iter().map(|region| self.resolve(region)).collect::<io::Result<Vec<_>>>()?,
+        )
     }
 
     fn take(&self, rows: &Rows) -> io::Result<()> {

@@ -12,7 +12,7 @@ mod library;
 
 use std::collections::BTreeSet;
 use std::io;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
@@ -101,16 +101,15 @@ impl Collective<Cuda> for NcclCollective {
     }
 
     fn collective(&mut self, op: &CollectiveOp<Array<cuda::Memory>>) -> Result<(), Error> {
-        let shared = op.array.vram().and_then(|vram| Some((vram.addresses(), vram.fd()?)));
-        let (addresses, fd) =
-            shared.ok_or_else(|| io::Error::other("NCCL was given memory that is not shared"))?;
+        let vram = op.array.vram().ok_or_else(|| io::Error::other("NCCL was given memory of the host"))?;
+        let addresses = vram.addresses();
         self.follow_trainer();
         if self.joined.insert(op.ranks.clone()) {
             self.join(&op.ranks, op.member)?;
         }
         let key = addresses.start;
         if self.mapped.insert(key) {
-            self.call(&Command::Map(key, addresses.len()), Some(fd))?;
+            self.call(&Command::Map(key, addresses.len()), Some(vram.export()?.0.as_fd()))?;
         }
         let extent = Extent { key, dtype: op.array.dtype, bytes: op.array.bytes() };
         self.call(&Command::Run(op.of(extent)), None).map(drop)

@@ -4,11 +4,12 @@
 //! protocol keeps it off what the sidecar is using, and if it strays the bytes are wrong but still only bytes.
 #![allow(unsafe_code)]
 
+use std::any::Any;
 use std::io;
 use std::ops::{Deref, DerefMut, Range};
 use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicU64;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
@@ -17,6 +18,8 @@ use shardkeep_core::{MAX_CHUNKS, Pins};
 /// One mapping.
 #[derive(Debug)]
 pub struct Memory {
+    /// A driver's hold on the pages. It comes first, so that it ends before they are unmapped.
+    pub(crate) page_lock: OnceLock<Box<dyn Any + Send + Sync>>,
     map: MmapRaw,
     /// The ranges that are borrowed, and whether mutably.
     loans: Mutex<Vec<(Range<usize>, bool)>>,
@@ -28,7 +31,7 @@ impl Memory {
         let map = MmapRaw::from(MmapOptions::new().len(bytes).map_anon()?);
         // Kernels stream through these arrays. Without huge pages they only run a little slower.
         _ = map.advise(Advice::HugePage);
-        Ok(Self { map, loans: Mutex::default() })
+        Ok(Self { page_lock: OnceLock::new(), map, loans: Mutex::default() })
     }
 
     /// Zeroed, with a descriptor through which another process can map it.
@@ -39,7 +42,7 @@ impl Memory {
 
     /// Maps what another process shares.
     pub fn open(fd: &OwnedFd) -> io::Result<Self> {
-        Ok(Self { map: MmapRaw::map_raw(fd)?, loans: Mutex::default() })
+        Ok(Self { page_lock: OnceLock::new(), map: MmapRaw::map_raw(fd)?, loans: Mutex::default() })
     }
 
     /// Its addresses, for a driver or PyTorch, which are beyond the check of loans.

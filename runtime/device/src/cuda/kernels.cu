@@ -7,9 +7,26 @@ typedef unsigned long long u64;
 enum Dtype : unsigned { FP32, BF16, FP16 };
 
 // Elements of any type. Every thread takes the same branch, and the kernels wait on memory anyway.
+template <class Bytes>
 struct Array {
-  void* address;
+  Bytes* address;
   Dtype dtype;
+};
+typedef Array<const void> Source;
+typedef Array<void> Target;
+
+// A warp adds up the squares of one tile, which is this many consecutive elements of a segment, or its rest.
+constexpr u64 TILE = 32768, WARP = 32;
+
+// One of the arrays that are measured together, and how many tiles come before it.
+struct Segment {
+  Source array;
+  u64 len, first_tile;
+};
+
+struct Table {
+  const Segment* segments;
+  u64 len;
 };
 
 struct Adam {
@@ -34,6 +51,11 @@ __device__ inline unsigned short to_half(float value) {
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
   return bits;
 }
+
+__device__ inline double sum_in_first_lane(double value) {
+  for (unsigned distance = WARP / 2; distance; distance /= 2) value += __shfl_down_sync(~0u, value, distance);
+  return value;
+}
 #endif
 
 __device__ inline unsigned short to_bfloat(float value) {
@@ -41,13 +63,14 @@ __device__ inline unsigned short to_bfloat(float value) {
   return value != value ? bits >> 16 | 0x40 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
-__device__ inline float load(Array array, u64 at) {
+template <class Bytes>
+__device__ inline float load(Array<Bytes> array, u64 at) {
   if (array.dtype == FP32) return ((float*)array.address)[at];
   unsigned short bits = ((unsigned short*)array.address)[at];
   return array.dtype == BF16 ? __uint_as_float((unsigned)bits << 16) : from_half(bits);
 }
 
-__device__ inline void store(Array array, u64 at, float value) {
+__device__ inline void store(Target array, u64 at, float value) {
   if (array.dtype == FP32) {
     ((float*)array.address)[at] = value;
   } else {
@@ -58,33 +81,48 @@ __device__ inline void store(Array array, u64 at, float value) {
 #define THREAD ((u64)blockIdx.x * blockDim.x + threadIdx.x)
 #define FOR_EACH(at, len) for (u64 at = THREAD; at < len; at += (u64)gridDim.x * blockDim.x)
 
-extern "C" __global__ void combine(u64 len, Array target, Array source, float keep) {
+extern "C" __global__ void combine(u64 len, Target target, Source source, float keep) {
   FOR_EACH(at, len) store(target, at, keep == 0 ? load(source, at) : keep * load(target, at) + load(source, at));
 }
 
-extern "C" __global__ void scale(u64 len, Array array, float factor) {
+extern "C" __global__ void scale(u64 len, Target array, float factor) {
   FOR_EACH(at, len) store(array, at, factor == 0 ? 0 : factor * load(array, at));
 }
 
-// No finite float overflows a double when squared, so a sum is finite exactly if all its elements are.
-extern "C" __global__ void squares(u64 len, Array array, double* sum_of_each_thread) {
+template <Dtype dtype>
+__device__ inline double lane_squares(const void* address, u64 start, unsigned len) {
   double sum = 0;
-  FOR_EACH(at, len) {
-    double value = load(array, at);
+#pragma unroll 8
+  for (unsigned at = threadIdx.x % WARP; at < len; at += WARP) {
+    double value = load(Source{address, dtype}, start + at);
     sum += value * value;
   }
-  sum_of_each_thread[THREAD] = sum;
+  return sum;
 }
 
-// In place: no thread reads what another writes.
-extern "C" __global__ void fold(u64 len, double* sums) {
-  double sum = 0;
-  FOR_EACH(at, len) sum += sums[at];
-  sums[THREAD] = sum;
+// No finite float overflows a double when squared, so a sum is finite exactly if all its elements are.
+// The order of addition depends on nothing but the segment's length.
+extern "C" __global__ void squares(u64 tiles, Table table, double* sum_of_each_tile) {
+  for (u64 tile = THREAD / WARP; tile < tiles; tile += (u64)gridDim.x * blockDim.x / WARP) {
+    u64 low = 0;
+    for (u64 high = table.len; high - low > 1;) {
+      u64 middle = (low + high) / 2;
+      if (table.segments[middle].first_tile <= tile) low = middle; else high = middle;
+    }
+    Segment segment = table.segments[low];
+    u64 start = (tile - segment.first_tile) * TILE;
+    unsigned len = segment.len - start < TILE ? segment.len - start : TILE;
+    // A loop for each type, so that several loads of a thread are under way at once.
+    double sum = segment.array.dtype == FP32   ? lane_squares<FP32>(segment.array.address, start, len)
+                 : segment.array.dtype == BF16 ? lane_squares<BF16>(segment.array.address, start, len)
+                                               : lane_squares<FP16>(segment.array.address, start, len);
+    sum = sum_in_first_lane(sum);
+    if (threadIdx.x % WARP == 0) sum_of_each_tile[tile] = sum;
+  }
 }
 
-extern "C" __global__ void adam(u64 len, Adam rule, Array gradients, float* weights, float* firsts,
-                                float* seconds, Array working) {
+extern "C" __global__ void adam(u64 len, Adam rule, Source gradients, float* weights, float* firsts,
+                                float* seconds, Target working) {
   FOR_EACH(at, len) {
     float gradient = rule.gradient_scale * load(gradients, at) + rule.coupled_decay * weights[at];
     float first = firsts[at] + rule.first_rate * (gradient - firsts[at]);
@@ -96,8 +134,8 @@ extern "C" __global__ void adam(u64 len, Adam rule, Array gradients, float* weig
   }
 }
 
-extern "C" __global__ void sgd(u64 len, Sgd rule, Array gradients, float* weights, float* velocities,
-                               Array working) {
+extern "C" __global__ void sgd(u64 len, Sgd rule, Source gradients, float* weights, float* velocities,
+                               Target working) {
   FOR_EACH(at, len) {
     float change = rule.gradient_scale * load(gradients, at) + rule.weight_decay * weights[at];
     if (velocities) {

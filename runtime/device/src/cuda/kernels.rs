@@ -7,15 +7,19 @@ use std::{io, ptr};
 
 use shardkeep_core::{Dtype, Rule, Update};
 
-use super::driver::{Stream, call};
-use super::memory::{Memory, Vram};
-use crate::Array;
+use super::driver::call;
+use super::memory::Memory;
+use super::stream::Stream;
 use crate::cpu::{AdamKernel, SgdKernel, same_length};
+use crate::{Array, Rights};
 
 const BLOCK_THREADS: usize = 256;
 
-/// Enough to fill the largest GPU. It is the same on all, so that a sum is too.
+/// Enough to fill the largest GPU.
 const MAX_BLOCKS: usize = 1024;
+
+/// `WARP` in `kernels.cu`.
+const WARP_THREADS: usize = 32;
 
 /// `Array` in `kernels.cu`.
 #[derive(Clone, Copy, Default)]
@@ -28,47 +32,56 @@ struct Typed {
 #[derive(Debug)]
 pub(super) struct Kernels {
     stream: Arc<Stream>,
-    module: usize,
-    /// An `f64` for each thread.
-    sums: Arc<Memory>,
+    combine: usize,
+    scale: usize,
+    squares: usize,
+    adam: usize,
+    sgd: usize,
 }
 
 impl Kernels {
+    /// Loads all of them now. A load may wait for the whole GPU, which later could be in a collective.
     pub fn load(stream: Arc<Stream>) -> io::Result<Self> {
-        let sums = Vram::private(&stream, MAX_BLOCKS * BLOCK_THREADS * size_of::<f64>())?;
         let (ptx, mut module) = (CString::new(include_str!("kernels.ptx"))?, ptr::null_mut());
         // SAFETY: the text ends in a zero. The module stays loaded for good.
         unsafe { call!(stream.context, cuModuleLoadData(&mut module, ptx.as_ptr().cast())) }?;
-        Ok(Self { stream, module: module.expose_provenance(), sums: Arc::new(Memory::Gpu(sums)) })
+        let [combine, scale, squares, adam, sgd] =
+            [c"combine", c"scale", c"squares", c"adam", c"sgd"].map(|name: &CStr| {
+                let mut kernel = ptr::null_mut();
+                // SAFETY: it writes to a local.
+                unsafe { call!(stream.context, cuModuleGetFunction(&mut kernel, module, name.as_ptr())) }
+                    .map(|()| kernel.expose_provenance())
+            });
+        Ok(Self { stream, combine: combine?, scale: scale?, squares: squares?, adam: adam?, sgd: sgd? })
     }
 
     pub fn combine(&self, target: &Array<Memory>, source: &Array<Memory>, keep: f32) -> io::Result<()> {
         same_length([target, source])?;
-        let (len, to, from) = (target.range.len(), typed(target)?, typed(source)?);
+        let (len, to, from) =
+            (target.range.len(), typed(target, Rights::Write)?, typed(source, Rights::Read)?);
         // SAFETY: these are its parameters, and both arrays have so many elements.
-        unsafe { self.launch(c"combine", len, MAX_BLOCKS, &[erase(&to), erase(&from), erase(&keep)]) }
+        unsafe { self.launch(self.combine, len, 1, &[erase(&to), erase(&from), erase(&keep)]) }
     }
 
     pub fn scale(&self, array: &Array<Memory>, factor: f32) -> io::Result<()> {
         // SAFETY: as above.
         unsafe {
-            self.launch(c"scale", array.range.len(), MAX_BLOCKS, &[erase(&typed(array)?), erase(&factor)])
+            self.launch(
+                self.scale,
+                array.range.len(),
+                1,
+                &[erase(&typed(array, Rights::Write)?), erase(&factor)],
+            )
         }
     }
 
-    /// Leaves a few `f64` whose sum is that of the squares, and returns their bytes as an array.
-    pub fn squares(&self, array: &Array<Memory>) -> io::Result<Array<Memory>> {
-        let len = array.range.len();
-        let threads = len.div_ceil(BLOCK_THREADS).min(MAX_BLOCKS) * BLOCK_THREADS;
-        let range = 0..threads.min(BLOCK_THREADS) * size_of::<f64>() / Dtype::Fp32.bytes();
-        let folded = Array { memory: self.sums.clone(), dtype: Dtype::Fp32, range };
-        let sums = typed(&folded)?.address;
-        // SAFETY: as above, and `sums` has room for the most threads.
-        unsafe {
-            self.launch(c"squares", len, MAX_BLOCKS, &[erase(&typed(array)?), erase(&sums)])?;
-            self.launch(c"fold", threads, 1, &[erase(&sums)])?;
-        }
-        Ok(folded)
+    /// Leaves the sum of each tile at `sums`.
+    ///
+    /// # Safety
+    /// `table` must be the address and number of `Segment`s that make up so many tiles, and `sums` have room for all.
+    pub unsafe fn squares(&self, tiles: usize, table: [u64; 2], sums: u64) -> io::Result<()> {
+        // SAFETY: these are its parameters.
+        unsafe { self.launch(self.squares, tiles, WARP_THREADS, &[erase(&table), erase(&sums)]) }
     }
 
     pub fn update(&self, update: &Update<Array<Memory>>) -> io::Result<()> {
@@ -79,8 +92,11 @@ impl Kernels {
         {
             return Err(io::Error::other("an update with the wrong number or type of moments"));
         }
-        let optional = |array: Option<&Array<Memory>>| array.map_or(Ok(Typed::default()), typed);
-        let (len, gradient, weights) = (master.range.len(), typed(gradient)?, typed(master)?.address);
+        let optional = |array: Option<&Array<Memory>>| {
+            array.map_or(Ok(Typed::default()), |array| typed(array, Rights::Write))
+        };
+        let (len, gradient, weights) =
+            (master.range.len(), typed(gradient, Rights::Read)?, typed(master, Rights::Write)?.address);
         let (first, second) = (optional(moments.first())?.address, optional(moments.get(1))?.address);
         let working = optional(working.as_ref())?;
         let [gradient, weights, first, second, working] =
@@ -90,16 +106,11 @@ impl Kernels {
             match rule {
                 Rule::Adam(adam) => {
                     let rule = AdamKernel::new(adam, *step, *gradient_scale);
-                    self.launch(
-                        c"adam",
-                        len,
-                        MAX_BLOCKS,
-                        &[erase(&rule), gradient, weights, first, second, working],
-                    )
+                    self.launch(self.adam, len, 1, &[erase(&rule), gradient, weights, first, second, working])
                 }
                 Rule::Sgd(sgd) => {
                     let rule = SgdKernel::new(sgd, *step, *gradient_scale);
-                    self.launch(c"sgd", len, MAX_BLOCKS, &[erase(&rule), gradient, weights, first, working])
+                    self.launch(self.sgd, len, 1, &[erase(&rule), gradient, weights, first, working])
                 }
             }
         }
@@ -109,21 +120,21 @@ impl Kernels {
     /// `arguments` must point to the kernel's parameters after `len`, and those to memory that it may use.
     unsafe fn launch(
         &self,
-        name: &CStr,
+        kernel: usize,
         len: usize,
-        most_blocks: usize,
+        threads_each: usize,
         arguments: &[*mut c_void],
     ) -> io::Result<()> {
         if len == 0 {
             return Ok(());
         }
-        let (blocks, threads) = (len.div_ceil(BLOCK_THREADS).min(most_blocks) as u32, BLOCK_THREADS as u32);
+        let (blocks, threads) =
+            ((len * threads_each).div_ceil(BLOCK_THREADS).min(MAX_BLOCKS) as u32, BLOCK_THREADS as u32);
         let (len, context, stream) = (len as u64, self.stream.context, self.stream.handle().raw());
         let mut all = [&[erase(&len)], arguments].concat();
-        let (mut kernel, module) = (ptr::null_mut(), ptr::with_exposed_provenance_mut(self.module));
+        let kernel = ptr::with_exposed_provenance_mut(kernel);
         // SAFETY: the driver copies the arguments before it returns, and `Vram` outlives its stream's work.
         unsafe {
-            call!(context, cuModuleGetFunction(&mut kernel, module, name.as_ptr()))?;
             call!(
                 context,
                 cuLaunchKernel(
@@ -144,9 +155,8 @@ impl Kernels {
     }
 }
 
-fn typed(array: &Array<Memory>) -> io::Result<Typed> {
-    let vram = array.vram().ok_or_else(|| io::Error::other("a kernel was given memory of the host"))?;
-    Ok(Typed { address: vram.address_of(array.bytes())?, dtype: array.dtype as u32 })
+fn typed(array: &Array<Memory>, rights: Rights) -> io::Result<Typed> {
+    Ok(Typed { address: array.address(rights)?, dtype: array.dtype as u32 })
 }
 
 fn erase<T>(argument: &T) -> *mut c_void {

@@ -1,18 +1,19 @@
-//! The GPU's memory. What a trainer maps too is made with the virtual memory calls, and passed as a descriptor.
+//! The GPU's memory, and how a trainer comes to map it.
 #![allow(unsafe_code)]
 
+use std::collections::BTreeMap;
+use std::io;
 use std::ops::Range;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
-use std::sync::Arc;
-use std::{io, ptr};
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Weak};
 
-use cudarc::driver::sys::{self, CUmemAllocationHandleType};
+use serde::{Deserialize, Serialize};
 
-use super::driver::{Context, Stream, call};
-use crate::{Array, cpu};
-
-const DESCRIPTOR: CUmemAllocationHandleType =
-    CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+use super::arenas::Part;
+use super::driver::{Context, call};
+use super::pages::Pages;
+use super::stream::Stream;
+use crate::{Array, Rights, cpu};
 
 /// An allocation that a GPU's rank works on.
 #[derive(Debug)]
@@ -26,13 +27,70 @@ pub enum Memory {
 /// Memory of a GPU, which the host cannot touch.
 #[derive(Debug)]
 pub struct Vram {
-    context: Context,
     address: u64,
     bytes: usize,
     /// The stream whose work may use it, and must end before it goes.
     user: Option<Arc<Stream>>,
-    /// Its descriptor and its size in whole pages, if it is shared.
-    shared: Option<(OwnedFd, usize)>,
+    origin: Origin,
+}
+
+#[derive(Debug)]
+enum Origin {
+    Private(Context),
+    Shared(Pages),
+    Arena(Part),
+    Imported { _pages: Arc<Pages>, rights: Rights },
+}
+
+/// What goes with a descriptor: where in its pages a buffer is, and what a trainer may do with them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Export {
+    id: u64,
+    mapped_bytes: usize,
+    offset: usize,
+    bytes: usize,
+    rights: Rights,
+}
+
+impl Export {
+    /// The same buffer, for a trainer that is only to read it.
+    pub fn read_only(self) -> Self {
+        Self { rights: Rights::Read, ..self }
+    }
+}
+
+/// Maps what one sidecar exports. Buffers with the same pages and rights share a mapping.
+#[derive(Debug)]
+pub struct Importer {
+    context: Context,
+    mapped: BTreeMap<(u64, bool), Weak<Pages>>,
+}
+
+impl Importer {
+    /// For the kernels of `context`.
+    pub fn new(context: Context) -> Self {
+        Self { context, mapped: BTreeMap::new() }
+    }
+
+    /// No work may be using the buffer when it is dropped.
+    pub fn open(&mut self, fd: OwnedFd, export: Export) -> io::Result<Vram> {
+        let Export { id, mapped_bytes, offset, bytes, rights } = export;
+        let known = self.mapped.entry((id, rights == Rights::Write)).or_default();
+        let pages = match known.upgrade() {
+            Some(pages) => pages,
+            None => Arc::new(Pages::open(self.context, &fd, mapped_bytes, rights)?),
+        };
+        *known = Arc::downgrade(&pages);
+        if offset.checked_add(bytes).is_none_or(|end| end > pages.bytes) {
+            return Err(io::Error::other(format!("{export:?} is out of range")));
+        }
+        Ok(Vram {
+            address: pages.address + offset as u64,
+            bytes,
+            user: None,
+            origin: Origin::Imported { _pages: pages, rights },
+        })
+    }
 }
 
 impl Vram {
@@ -40,66 +98,45 @@ impl Vram {
         let (context, mut address) = (stream.context, 0);
         // SAFETY: it writes to a local.
         unsafe { call!(context, cuMemAlloc_v2(&mut address, bytes.max(1))) }?;
-        Self { context, address, bytes, user: None, shared: None }.cleared(stream)
+        Self::cleared(stream, address, bytes, Origin::Private(context))
     }
 
     pub(super) fn shared(stream: &Arc<Stream>, bytes: usize) -> io::Result<Self> {
-        let (context, mut handle, mut fd) = (stream.context, 0, -1);
-        // SAFETY: they write to locals, and the new descriptor is ours. It keeps the memory once the handle is gone.
-        let fd = unsafe {
-            call!(
-                context,
-                cuMemCreate(&mut handle, in_whole_pages(context, bytes)?, &properties(context), 0)
-            )?;
-            let exported =
-                call!(context, cuMemExportToShareableHandle((&raw mut fd).cast(), handle, DESCRIPTOR, 0));
-            let mapped = exported.and_then(|()| Self::map(context, handle, OwnedFd::from_raw_fd(fd), bytes));
-            call!(context, cuMemRelease(handle))?;
-            mapped
-        };
-        let memory = fd?.cleared(stream)?;
-        // The trainer's streams know nothing of this one.
-        stream.finish()?;
+        let pages = Pages::new(stream.context, bytes)?;
+        Self::cleared(stream, pages.address, bytes, Origin::Shared(pages))
+    }
+
+    pub(super) fn in_arena(stream: &Arc<Stream>, part: Part, bytes: usize) -> io::Result<Self> {
+        Self::cleared(stream, part.arena.pages.address + part.offset as u64, bytes, Origin::Arena(part))
+    }
+
+    fn cleared(stream: &Arc<Stream>, address: u64, bytes: usize, origin: Origin) -> io::Result<Self> {
+        let memory = Self { address, bytes, user: Some(stream.clone()), origin };
+        // SAFETY: it stays allocated until the stream has finished.
+        unsafe { call!(stream.context, cuMemsetD8Async(address, 0, bytes, stream.handle().raw())) }?;
         Ok(memory)
     }
 
-    /// Maps what a sidecar shares. No work may be using it when it is dropped.
+    /// Maps the whole of what a sidecar [shares](crate::Device::share). No work may be using it when it is dropped.
     pub fn open(context: Context, fd: OwnedFd, bytes: usize) -> io::Result<Self> {
-        let mut handle = 0;
-        // SAFETY: the driver takes the descriptor's number in place of a pointer. The mapping keeps the memory.
-        unsafe {
-            let number = ptr::without_provenance_mut(fd.as_raw_fd() as usize);
-            call!(context, cuMemImportFromShareableHandle(&mut handle, number, DESCRIPTOR))?;
-            let mapped = Self::map(context, handle, fd, bytes);
-            call!(context, cuMemRelease(handle))?;
-            mapped
-        }
+        Importer::new(context)
+            .open(fd, Export { id: 0, mapped_bytes: bytes, offset: 0, bytes, rights: Rights::Write })
     }
 
-    fn map(
-        context: Context,
-        handle: sys::CUmemGenericAllocationHandle,
-        fd: OwnedFd,
-        bytes: usize,
-    ) -> io::Result<Self> {
-        let (mut address, size) = (0, in_whole_pages(context, bytes)?);
-        let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-        let access = sys::CUmemAccessDesc { location: properties(context).location, flags };
-        // SAFETY: the addresses are newly reserved, and dropping `memory` gives them back.
-        unsafe {
-            call!(context, cuMemAddressReserve(&mut address, size, 0, 0, 0))?;
-            let memory = Self { context, address, bytes, user: None, shared: Some((fd, size)) };
-            call!(context, cuMemMap(address, size, 0, handle, 0))?;
-            call!(context, cuMemSetAccess(address, size, &access, 1))?;
-            Ok(memory)
-        }
-    }
-
-    fn cleared(mut self, stream: &Arc<Stream>) -> io::Result<Self> {
-        self.user = Some(stream.clone());
-        // SAFETY: it stays allocated until the stream has finished.
-        unsafe { call!(self.context, cuMemsetD8Async(self.address, 0, self.bytes, stream.handle().raw())) }?;
-        Ok(self)
+    /// What an [`Importer`] needs. This waits for its stream, of which the trainer's streams know nothing.
+    pub fn export(&self) -> io::Result<(OwnedFd, Export)> {
+        let (pages, offset, rights) = match &self.origin {
+            Origin::Shared(pages) => (pages, 0, Rights::Write),
+            Origin::Arena(part) => (&part.arena.pages, part.offset, part.arena.rights),
+            Origin::Private(_) | Origin::Imported { .. } => {
+                return Err(io::Error::other("this memory cannot be shared"));
+            }
+        };
+        self.user.iter().try_for_each(|stream| stream.finish())?;
+        Ok((
+            pages.export()?,
+            Export { id: pages.id, mapped_bytes: pages.bytes, offset, bytes: self.bytes, rights },
+        ))
     }
 
     /// Its addresses, in this process.
@@ -114,25 +151,14 @@ impl Vram {
             false => Err(io::Error::other(format!("bytes {bytes:?} of {} are out of range", self.bytes))),
         }
     }
-
-    /// The descriptor through which another process can map it, if it is shared.
-    pub fn fd(&self) -> Option<BorrowedFd<'_>> {
-        self.shared.as_ref().map(|(fd, _)| fd.as_fd())
-    }
 }
 
 impl Drop for Vram {
     fn drop(&mut self) {
         self.user.iter().for_each(|stream| _ = stream.finish());
-        // SAFETY: no work uses it any more.
-        unsafe {
-            match self.shared {
-                None => _ = call!(self.context, cuMemFree_v2(self.address)),
-                Some((_, size)) => {
-                    _ = call!(self.context, cuMemUnmap(self.address, size));
-                    _ = call!(self.context, cuMemAddressFree(self.address, size));
-                }
-            }
+        if let Origin::Private(context) = self.origin {
+            // SAFETY: no work uses it any more.
+            _ = unsafe { call!(context, cuMemFree_v2(self.address)) };
         }
     }
 }
@@ -146,35 +172,19 @@ impl Array<Memory> {
         }
     }
 
+    /// Where it starts on the GPU, for work that needs these rights.
+    pub fn address(&self, rights: Rights) -> io::Result<u64> {
+        let vram = self.vram().ok_or_else(|| io::Error::other("a kernel was given memory of the host"))?;
+        if let (Origin::Imported { rights: Rights::Read, .. }, Rights::Write) = (&vram.origin, rights) {
+            return Err(io::Error::other("a kernel was given read-only memory to write to"));
+        }
+        vram.address_of(self.bytes())
+    }
+
     pub(super) fn on_host(&self) -> Option<Array<cpu::Memory>> {
         match &*self.memory {
             Memory::Gpu(_) => None,
             Memory::Host(memory) => Some(self.within(memory.clone())),
         }
     }
-}
-
-fn properties(context: Context) -> sys::CUmemAllocationProp {
-    sys::CUmemAllocationProp {
-        type_: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
-        requestedHandleTypes: DESCRIPTOR,
-        location: sys::CUmemLocation {
-            type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE,
-            id: context.ordinal,
-        },
-        win32HandleMetaData: ptr::null_mut(),
-        allocFlags: sys::CUmemAllocationProp_st__bindgen_ty_1 {
-            compressionType: 0,
-            gpuDirectRDMACapable: 0,
-            usage: 0,
-            reserved: [0; 4],
-        },
-    }
-}
-
-fn in_whole_pages(context: Context, bytes: usize) -> io::Result<usize> {
-    let (mut page, least) = (0, sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM);
-    // SAFETY: it writes to a local.
-    unsafe { call!(context, cuMemGetAllocationGranularity(&mut page, &properties(context), least)) }?;
-    bytes.max(1).checked_next_multiple_of(page).ok_or_else(|| io::ErrorKind::OutOfMemory.into())
 }

@@ -1,22 +1,30 @@
 //! An NVIDIA GPU as a device. Kernels run on it if all their arrays are there, and otherwise on the host.
 
+mod arenas;
+mod copies;
 mod driver;
 mod kernels;
 mod memory;
+mod norms;
+mod pages;
 mod staging;
+mod stream;
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-pub use driver::{Context, Event, Stream, StreamHandle};
-pub use memory::{Memory, Vram};
+pub use driver::{Context, Uuid, find};
+pub use memory::{Export, Importer, Memory, Vram};
 use shardkeep_core::{IoPool, Update, Use};
+pub use stream::{Event, Stream, StreamHandle};
 
+use self::arenas::Arenas;
 use self::kernels::Kernels;
+use self::norms::Norms;
 use self::staging::Staging;
 use crate::cpu::{self, Cpu};
-use crate::{Array, Device};
+use crate::{Array, Device, Rights};
 
 /// One GPU, and one stream on it.
 #[derive(Clone, Debug)]
@@ -25,6 +33,8 @@ pub struct Cuda {
     stream: Arc<Stream>,
     kernels: Arc<Kernels>,
     staging: Arc<Mutex<Staging>>,
+    norms: Arc<Mutex<Norms>>,
+    arenas: Arc<Mutex<Arenas>>,
 }
 
 impl Cuda {
@@ -34,6 +44,8 @@ impl Cuda {
         let (kernels, staging) = (Kernels::load(stream.clone())?, Staging::new(stream.clone(), pool)?);
         Ok(Self {
             cpu: Cpu::default(),
+            norms: Arc::new(Mutex::new(Norms::new(stream.clone())?)),
+            arenas: Arc::default(),
             stream,
             kernels: Arc::new(kernels),
             staging: Arc::new(Mutex::new(staging)),
@@ -50,12 +62,17 @@ impl Cuda {
         self.stream.handle()
     }
 
+    /// Whether every call so far has taken effect. It does not wait.
+    pub fn is_done(&self) -> io::Result<bool> {
+        self.stream.is_done()
+    }
+
     fn run_on_host(
         &self,
         operands: &[(&Array<Memory>, Use)],
         compute: impl FnMut(&[Array<cpu::Memory>]) -> io::Result<()>,
     ) -> io::Result<()> {
-        self.staging.lock().unwrap_or_else(PoisonError::into_inner).run(operands, compute)
+        lock(&self.staging).run(operands, compute)
     }
 }
 
@@ -68,8 +85,13 @@ impl Device for Cuda {
 
     fn share(&self, bytes: usize) -> io::Result<(Memory, OwnedFd)> {
         let vram = Vram::shared(&self.stream, bytes)?;
-        let fd = vram.fd().ok_or(io::ErrorKind::Unsupported)?.try_clone_to_owned()?;
+        let (fd, _) = vram.export()?;
         Ok((Memory::Gpu(vram), fd))
+    }
+
+    fn allocate_mappable(&self, bytes: usize, rights: Rights) -> io::Result<Memory> {
+        let part = lock(&self.arenas).take(self.context(), bytes, rights)?;
+        Vram::in_arena(&self.stream, part, bytes).map(Memory::Gpu)
     }
 
     fn adopt(&self, host: Arc<cpu::Memory>) -> Arc<Memory> {
@@ -85,8 +107,17 @@ impl Device for Cuda {
     }
 
     fn combine(&self, target: &Array<Memory>, source: &Array<Memory>, keep: f32) -> io::Result<()> {
-        if target.vram().and(source.vram()).is_some() {
-            return self.kernels.combine(target, source, keep);
+        let is_copy = keep == 0.0 && target.dtype == source.dtype;
+        match (target.on_host(), source.on_host()) {
+            (None, None) if is_copy => return copies::within(&self.stream, target, source),
+            (None, None) => return self.kernels.combine(target, source, keep),
+            (Some(host), None) if is_copy && host.memory.page_lock.get().is_some() => {
+                return copies::download(&self.stream, &host, source).and_then(|()| self.finish());
+            }
+            (None, Some(host)) if is_copy && host.memory.page_lock.get().is_some() => {
+                return copies::upload(&self.stream, target, &host).and_then(|()| self.finish());
+            }
+            _ => {}
         }
         self.run_on_host(&[(target, Use::of_target(keep)), (source, Use::Read)], |arrays| {
             self.cpu.combine(&arrays[0], &arrays[1], keep)
@@ -99,16 +130,21 @@ impl Device for Cuda {
             .map_or_else(|| self.kernels.scale(array, factor), |array| self.cpu.scale(&array, factor))
     }
 
-    fn squared_norm(&self, array: &Array<Memory>, mut so_far: f64) -> io::Result<f64> {
-        if let Some(array) = array.on_host() {
-            return self.cpu.squared_norm(&array, so_far);
+    fn squared_norm(&self, array: &Array<Memory>, so_far: f64) -> io::Result<f64> {
+        match array.on_host() {
+            Some(array) => self.cpu.squared_norm(&array, so_far),
+            None => Ok(so_far + self.squared_norms(std::slice::from_ref(array))?.iter().sum::<f64>()),
         }
-        self.run_on_host(&[(&self.kernels.squares(array)?, Use::Read)], |sums| {
-            so_far +=
-                sums[0].read()?.as_chunks().0.iter().map(|&bytes| f64::from_ne_bytes(bytes)).sum::<f64>();
-            Ok(())
-        })?;
-        Ok(so_far)
+    }
+
+    fn squared_norms(&self, arrays: &[Array<Memory>]) -> io::Result<Vec<f64>> {
+        let mut sums = lock(&self.norms).measure(&self.kernels, arrays)?;
+        for (array, sum) in arrays.iter().zip(&mut sums) {
+            if let Some(array) = array.on_host() {
+                *sum = self.cpu.squared_norm(&array, 0.0)?;
+            }
+        }
+        Ok(sums)
     }
 
     fn update(&self, update: &Update<Array<Memory>>) -> io::Result<()> {
@@ -121,4 +157,8 @@ impl Device for Cuda {
             self.cpu.update(&update.try_map(|_| arrays.next().ok_or(io::ErrorKind::InvalidInput))?)
         })
     }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -2,16 +2,16 @@
 //!
 //! A kernel with any array on the host runs there. Its other arrays pass through the slots piece by piece, so
 //! that while one piece is computed on, the next comes down and the last goes up.
-#![allow(unsafe_code)]
 
+use std::io;
 use std::ops::Range;
 use std::sync::Arc;
-use std::{io, ptr};
 
 use shardkeep_core::{IoPool, Use};
 
-use super::driver::{Event, Stream, call};
+use super::copies;
 use super::memory::Memory;
+use super::stream::{Event, Stream};
 use crate::cpu::{self, same_length};
 use crate::{Array, PAGE_ELEMENTS};
 
@@ -33,13 +33,7 @@ pub(super) struct Staging {
 impl Staging {
     pub fn new(main: Arc<Stream>, pool: IoPool) -> io::Result<Self> {
         let (context, buffer_bytes) = (main.context, pool.buffer_bytes());
-        let slot = |_| {
-            let slot =
-                Slot { buffer: Arc::new(cpu::Memory::private(buffer_bytes)?), stream: Stream::new(context)? };
-            // SAFETY: the pages are mapped, and dropping the slot unlocks them before they go.
-            unsafe { call!(context, cuMemHostRegister_v2(slot.address(0), buffer_bytes, 0)) }?;
-            Ok(slot)
-        };
+        let slot = |_| Ok(Slot { buffer: context.page_locked(buffer_bytes)?, stream: Stream::new(context)? });
         let slots = (0..pool.size).map(slot).collect::<io::Result<_>>()?;
         Ok(Self { main, event: Event::new(context)?, slots, buffer_bytes })
     }
@@ -102,31 +96,21 @@ impl Slot {
         most: usize,
         of: Use,
     ) -> io::Result<()> {
-        let (context, stream) = (self.stream.context, self.stream.handle().raw());
         for ((array, how), staged) in operands.iter().zip(self.arrays(operands, piece, most)) {
-            let Some(vram) = array.vram().filter(|_| [of, Use::Change].contains(how)) else { continue };
-            let (gpu, bytes) = (vram.address_of(array.slice(piece.clone()).bytes())?, staged.bytes());
-            let host = self.address(bytes.start);
-            // SAFETY: both ranges were checked, and the host keeps off the buffer until this stream has finished.
-            unsafe {
+            if array.vram().is_some() && [of, Use::Change].contains(how) {
+                // The host keeps off the buffer until this stream has finished.
                 match of {
-                    Use::Read => call!(context, cuMemcpyDtoHAsync_v2(host, gpu, bytes.len(), stream)),
-                    _ => call!(context, cuMemcpyHtoDAsync_v2(gpu, host, bytes.len(), stream)),
-                }
-            }?;
+                    Use::Read => copies::download(&self.stream, &staged, &array.slice(piece.clone())),
+                    _ => copies::upload(&self.stream, &array.slice(piece.clone()), &staged),
+                }?;
+            }
         }
         Ok(())
-    }
-
-    fn address(&self, byte: usize) -> *mut std::ffi::c_void {
-        ptr::with_exposed_provenance_mut(self.buffer.addresses().start + byte)
     }
 }
 
 impl Drop for Slot {
     fn drop(&mut self) {
         _ = self.stream.finish();
-        // SAFETY: no copy uses the buffer any more.
-        _ = unsafe { call!(self.stream.context, cuMemHostUnregister(self.address(0))) };
     }
 }

@@ -1,9 +1,11 @@
 //! What only a GPU has: arrays in two places at once, memory that is passed on, and errors of the driver.
 
+use std::sync::Arc;
+
 use shardkeep_core::{Dtype, Update};
 use shardkeep_device::cpu::Cpu;
-use shardkeep_device::cuda::{Context, Memory, Vram};
-use shardkeep_device::{Array, Device};
+use shardkeep_device::cuda::{self, Context, Importer, Memory, Vram};
+use shardkeep_device::{Array, Device, Rights};
 
 use crate::arrays::{DTYPES, Probe, noise};
 use crate::{cuda, host_like, optimizers};
@@ -68,7 +70,7 @@ fn a_long_array_is_added_to_scaled_and_measured_in_either_place() {
 #[ignore = "needs a CUDA driver"]
 fn shared_memory_outlives_the_one_who_made_it() {
     let (sidecar, trainer, values) = (cuda(), cuda(), noise(1, 100));
-    let array = |memory| Array { memory: std::sync::Arc::new(memory), dtype: Dtype::Fp32, range: 0..100 };
+    let array = |memory| Array { memory: Arc::new(memory), dtype: Dtype::Fp32, range: 0..100 };
     let (made, fd) = sidecar.share(400).unwrap();
     let mapped = array(Memory::Gpu(Vram::open(trainer.context(), fd, 400).unwrap()));
     assert_eq!(trainer.values(&mapped), [0.0; 100]);
@@ -85,4 +87,63 @@ fn too_much_memory_or_no_such_gpu_is_an_error() {
         assert!(error.to_string().contains("out of memory"), "{error}");
     }
     assert!(Context::open(99).unwrap_err().to_string().contains("none for local rank 99"));
+}
+
+#[test]
+#[ignore = "needs a CUDA driver"]
+fn small_buffers_share_pages_and_a_freed_one_comes_back_as_zeros() {
+    const ELEMENTS: usize = 10_001;
+    let (sidecar, trainer) = (cuda(), cuda());
+    let mut importer = Importer::new(trainer.context());
+    let array = |memory| Array { memory: Arc::new(memory), dtype: Dtype::Fp32, range: 0..ELEMENTS };
+    let make = |rights| array(sidecar.allocate_mappable(4 * ELEMENTS, rights).unwrap());
+    let mut map = |made: &Array<Memory>| {
+        let (fd, export) = made.vram().unwrap().export().unwrap();
+        array(Memory::Gpu(importer.open(fd, export).unwrap()))
+    };
+    let mut made = [Rights::Read, Rights::Write, Rights::Read, Rights::Write].map(make);
+    for (seed, array) in (0..).zip(&made) {
+        sidecar.combine(array, &sidecar.array(Dtype::Fp32, &noise(seed, ELEMENTS)), 0.0).unwrap();
+    }
+    let mapped = made.each_ref().map(&mut map);
+    assert!((0..).zip(&mapped).all(|(seed, array)| trainer.values(array) == noise(seed, ELEMENTS)));
+    let start = |array: &Array<Memory>| array.address(Rights::Read).unwrap();
+    assert_eq!(start(&mapped[2]) - start(&mapped[0]), (4 * ELEMENTS).next_multiple_of(256) as u64);
+
+    assert!(trainer.scale(&mapped[0], 0.0).unwrap_err().to_string().contains("read-only"));
+    trainer.combine(&mapped[3], &mapped[0], 0.0).and_then(|()| trainer.finish()).unwrap();
+    assert!(sidecar.values(&made[3]) == noise(0, ELEMENTS));
+
+    let freed = start(&made[1]);
+    made[1] = made[0].clone();
+    let again = make(Rights::Write);
+    assert!(start(&again) == freed && trainer.values(&map(&again)) == [0.0; ELEMENTS]);
+}
+
+#[test]
+#[ignore = "needs a CUDA driver"]
+fn arrays_that_are_measured_together_get_the_bits_that_they_get_alone() {
+    let cuda = cuda();
+    let lengths = [0, 1, 32767, 32768, 0, 32769, 100_000];
+    let mut arrays: Vec<_> = DTYPES
+        .into_iter()
+        .flat_map(|dtype| lengths.map(|length| cuda.array(dtype, &noise(1, length))))
+        .collect();
+    arrays.insert(3, host_like(&cuda, &arrays[2]));
+    cuda.combine(&arrays[3], &arrays[2], 0.0).unwrap();
+    let alone: Vec<_> = arrays.iter().map(|array| cuda.squared_norm(array, 0.0).unwrap()).collect();
+    assert_eq!(cuda.squared_norms(&arrays).unwrap(), alone);
+    for (array, found) in arrays.iter().zip(alone) {
+        let expected: f64 = cuda.values(array).into_iter().map(|value| f64::from(value).powi(2)).sum();
+        assert!((found - expected).abs() <= 1e-6 * expected, "{found} for {expected}");
+    }
+    // More than the table has room for at first, and than there are warps.
+    let many = vec![cuda.array(Dtype::Bf16, &[3.0]); 60_000];
+    assert!(cuda.squared_norms(&many).unwrap() == [9.0; 60_000]);
+}
+
+#[test]
+#[ignore = "needs a CUDA driver"]
+fn a_gpu_is_found_by_its_uuid() {
+    assert_eq!(cuda::find(cuda().context().uuid().unwrap()).unwrap(), 0);
 }

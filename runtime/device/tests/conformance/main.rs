@@ -4,6 +4,9 @@
 #![cfg(test)]
 
 mod arrays;
+#[path = "../../../../tests/cuda/counts.rs"]
+mod counts;
+mod doubles;
 mod elementwise;
 mod gpu;
 mod optimizers;
