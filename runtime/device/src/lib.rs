@@ -58,6 +58,46 @@ pub enum Rights {
     Write,
 }
 
+/// Bytes on their way into a buffer of the host.
+#[derive(Debug)]
+pub struct Download {
+    buffer: Arc<cpu::Memory>,
+    bytes: usize,
+    arrival: Option<cuda::Event>,
+}
+
+impl Download {
+    /// How many there are.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Sleeps until they fill the start of the buffer, and gives it back. Any thread may call it.
+    pub fn wait(mut self) -> io::Result<Arc<cpu::Memory>> {
+        self.arrival.take().map_or(Ok(()), |arrival| arrival.wait()).map(|()| self.buffer.clone())
+    }
+
+    /// One that has yet to start, and where each source goes in its buffer.
+    fn lay_out<M>(buffer: Arc<cpu::Memory>, sources: &[Array<M>]) -> (Self, Vec<Array<cpu::Memory>>) {
+        let mut bytes = 0;
+        let place = |source: &Array<M>| {
+            let start = bytes;
+            bytes += source.bytes().len();
+            // Every type is a whole number of these.
+            Array { memory: buffer.clone(), dtype: Dtype::Bf16, range: start / 2..bytes / 2 }
+        };
+        let targets = sources.iter().map(place).collect();
+        (Self { buffer, bytes, arrival: None }, targets)
+    }
+}
+
+impl Drop for Download {
+    fn drop(&mut self) {
+        // The buffer must outlive the copies.
+        self.arrival.iter().for_each(|arrival| _ = arrival.wait());
+    }
+}
+
 /// Where a rank's state lives and is computed on. Calls take effect in the order in which they are made.
 pub trait Device: Clone + Send + 'static {
     /// One allocation.
@@ -79,6 +119,9 @@ pub trait Device: Clone + Send + 'static {
 
     /// The same array, if it is in the host's memory.
     fn on_host(&self, array: &Array<Self::Memory>) -> Option<Array<cpu::Memory>>;
+
+    /// Starts copying arrays of the device's own memory into `buffer`, end to end. Later calls may change them.
+    fn download(&self, sources: &[Array<Self::Memory>], buffer: Arc<cpu::Memory>) -> io::Result<Download>;
 
     /// Waits until every call so far has taken effect, for other processes too.
     fn finish(&self) -> io::Result<()>;

@@ -5,7 +5,7 @@ use std::io;
 use std::sync::Arc;
 
 use shardkeep_core::{Buffer, Combine, Dtype, INDEX_BYTES, Region, Rows, Update, Use, Work};
-use shardkeep_device::{Array, Device, cpu};
+use shardkeep_device::{Array, Device, Download, cpu};
 
 use crate::offload::{Offloaded, Operands};
 
@@ -78,6 +78,16 @@ impl<D: Device> Store<D> {
             keep: 0.0,
         }]))?;
         Ok(self.resolve_on_host(&transit)?.read()?.to_vec())
+    }
+
+    pub fn is_on_gpu(&self, region: &Region) -> bool {
+        self.resolve(region).is_ok_and(|array| self.device.on_host(&array).is_none())
+    }
+
+    /// Starts copying regions of the GPU into `buffer`, as they are before any later work.
+    pub fn download(&self, regions: &[Region], buffer: Arc<cpu::Memory>) -> io::Result<Download> {
+        let sources = regions.iter().map(|region| self.resolve(region)).collect::<io::Result<Vec<_>>>()?;
+        self.device.download(&sources, buffer)
     }
 
     /// Sets a region from as many elements of any type.

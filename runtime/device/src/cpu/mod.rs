@@ -15,7 +15,7 @@ use shardkeep_core::{Dtype, Rows, Rule, Update};
 pub use simd::Simd;
 
 pub(crate) use self::kernels::{AdamKernel, SgdKernel};
-use crate::{Array, Device};
+use crate::{Array, Device, Download};
 
 /// An update casts its weights in runs of this many, while they are still in the first-level cache.
 const TILE_ELEMENTS: usize = 1024;
@@ -91,6 +91,14 @@ impl Device for Cpu {
 
     fn on_host(&self, array: &Array<Memory>) -> Option<Array<Memory>> {
         Some(array.clone())
+    }
+
+    fn download(&self, sources: &[Array<Memory>], buffer: Arc<Memory>) -> io::Result<Download> {
+        let (download, targets) = Download::lay_out(buffer, sources);
+        for (target, source) in targets.iter().zip(sources) {
+            target.write()?.copy_from_slice(&source.read()?);
+        }
+        Ok(download)
     }
 
     fn finish(&self) -> io::Result<()> {

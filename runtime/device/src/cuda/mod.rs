@@ -24,7 +24,7 @@ use self::kernels::Kernels;
 use self::norms::Norms;
 use self::staging::Staging;
 use crate::cpu::{self, Cpu};
-use crate::{Array, Device, Rights};
+use crate::{Array, Device, Download, Rights};
 
 /// One GPU, and one stream on it.
 #[derive(Clone, Debug)]
@@ -100,6 +100,17 @@ impl Device for Cuda {
 
     fn on_host(&self, array: &Array<Memory>) -> Option<Array<cpu::Memory>> {
         array.on_host()
+    }
+
+    fn download(&self, sources: &[Array<Memory>], buffer: Arc<cpu::Memory>) -> io::Result<Download> {
+        self.context().page_lock(&buffer)?;
+        let (mut download, targets) = Download::lay_out(buffer, sources);
+        let arrival = download.arrival.insert(Event::new(self.context())?);
+        let queued =
+            targets.iter().zip(sources).try_for_each(|(to, from)| copies::download(&self.stream, to, from));
+        // Also after an error, so that the buffer is kept for the copies before it.
+        arrival.record(self.stream())?;
+        queued.map(|()| download)
     }
 
     fn finish(&self) -> io::Result<()> {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use shardkeep_core::Dtype;
-use shardkeep_device::Array;
+use shardkeep_device::{Array, cpu};
 
 use crate::arrays::{DTYPES, LENGTHS, Probe, noise, rounded};
 
@@ -18,6 +18,18 @@ pub fn new_memory_is_zero(device: &impl Probe) {
             [0; 5000]
         );
     }
+}
+
+pub fn a_download_has_the_values_of_the_moment_that_it_started(device: &impl Probe) {
+    let arrays = [Dtype::Bf16, Dtype::Fp32, Dtype::Fp16].map(|dtype| device.array(dtype, &noise(1, 33)));
+    let expected = arrays.each_ref().map(|array| device.load(array)).concat();
+    let buffer = |bytes| Arc::new(cpu::Memory::private(bytes).unwrap());
+    assert!(device.download(&arrays, buffer(expected.len() - 2)).is_err());
+    let download = device.download(&arrays, buffer(4096)).unwrap();
+    arrays.iter().for_each(|array| device.scale(array, 0.0).unwrap());
+    device.finish().unwrap();
+    assert_eq!(download.bytes(), expected.len());
+    assert_eq!(*download.wait().unwrap().read(0..expected.len()).unwrap(), expected);
 }
 
 pub fn combine_rounds_once_between_any_types(device: &impl Probe) {

@@ -75,6 +75,7 @@ macro_rules! on_every_path {
 
 on_every_path! {
     elementwise::new_memory_is_zero,
+    elementwise::a_download_has_the_values_of_the_moment_that_it_started,
     elementwise::combine_rounds_once_between_any_types,
     elementwise::combine_that_keeps_nothing_ignores_a_nan_target,
     elementwise::overflow_and_nan_survive_narrowing,

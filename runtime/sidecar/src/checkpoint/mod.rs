@@ -4,6 +4,7 @@
 //! each rank: queue ─ blocks ─▶ writer ─▶ its files ─ Written ─▶ the first pod's publisher ─▶ manifest, pruning
 //! ```
 
+mod feed;
 mod publisher;
 mod saver;
 

@@ -1,27 +1,22 @@
 //! Feeds a rank's state to a writer, straight from where it is kept.
 //!
-//! The state holds still from one commit to the next, so nothing is copied aside unless the writer is still busy
-//! when the next comes. Then the rest goes to spare memory, and only without that does training wait.
+//! The state holds still from one commit to the next, so nothing on the host is copied aside unless the writer is
+//! still busy when the next comes. Then the rest goes to spare memory, and only without that does training wait.
 
-use std::collections::VecDeque;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
-use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use shardkeep_checkpoint::{Error, Name, Upload};
-use shardkeep_core::{Lane, Rank, Region, Snapshot, Span};
+use shardkeep_core::{Lane, Rank, Snapshot, Span};
 use shardkeep_device::Device;
 use shardkeep_protocol::Timer;
 
+use super::feed::Feed;
 use super::{Target, Written};
 use crate::pod::Pod;
 use crate::store::Store;
-
-const BLOCK_BYTES: usize = 2 << 20;
-
-/// Enough to keep the writer busy.
-const READ_AHEAD_BYTES: usize = 4 * BLOCK_BYTES;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(2);
 
@@ -34,12 +29,6 @@ struct Gauge {
     queued_bytes: AtomicUsize,
     is_busy: AtomicBool,
     has_failed: AtomicBool,
-}
-
-struct Feed {
-    regions: VecDeque<Region>,
-    blocks: mpsc::Sender<Vec<u8>>,
-    spare_bytes: usize,
 }
 
 pub(crate) struct Saver {
@@ -85,16 +74,20 @@ impl Saver {
         }
 
         let (spare_bytes, upload) = (snapshot.spare_bytes, Upload::new(snapshot, self.rank));
-        let (blocks, received) = mpsc::channel::<Vec<u8>>();
-        self.feed = Some(Feed { regions: upload.regions().flat_map(cut).collect(), blocks, spare_bytes });
+        let (feed, blocks) = Feed::new(upload.regions(), spare_bytes, store);
+        self.feed = Some(feed);
         self.gauge.queued_bytes.store(0, SeqCst);
         let gauge = self.gauge.clone();
         self.pod.spawn("writer", move |pod| {
             let _timer = pod.recorder(written.rank).time(|| Span::new(Lane::Checkpoint, "write"));
-            let blocks =
-                received.into_iter().inspect(|block| _ = gauge.queued_bytes.fetch_sub(block.len(), SeqCst));
+            let mut lost = None;
+            let blocks = blocks.map_while(|block| block.map_err(|error| lost = Some(error)).ok());
+            let blocks = blocks.inspect(|block| _ = gauge.queued_bytes.fetch_sub(block.len(), SeqCst));
             written.share =
                 pod.stores.open(&written.uri).and_then(|store| upload.run(&store, &written.name, blocks));
+            if let Some(error) = lost {
+                written.share = Err(Error::Failed(format!("cannot copy the state from the GPU: {error}")));
+            }
             gauge.has_failed.store(written.share.is_err(), SeqCst);
             gauge.is_busy.store(false, SeqCst);
             report(pod, written);
@@ -104,8 +97,8 @@ impl Saver {
 
     /// How long the queue may wait for other work before it calls [`feed`](Self::feed).
     pub fn pause(&self) -> Duration {
-        match self.feed {
-            Some(_) if self.gauge.has_room(READ_AHEAD_BYTES) => Duration::ZERO,
+        match &self.feed {
+            Some(feed) if self.gauge.has_room(feed.read_ahead_bytes()) => Duration::ZERO,
             Some(_) => POLL_INTERVAL,
             None => Duration::MAX,
         }
@@ -113,13 +106,14 @@ impl Saver {
 
     /// Hands over one more block, if the writer is ready for it.
     pub fn feed<D: Device>(&mut self, store: &mut Store<D>) -> io::Result<()> {
-        if self.gauge.has_room(READ_AHEAD_BYTES) { self.feed_one(store) } else { Ok(()) }
+        let is_ready = self.feed.as_ref().is_some_and(|feed| self.gauge.has_room(feed.read_ahead_bytes()));
+        if is_ready { self.feed_one(store) } else { Ok(()) }
     }
 
     /// Hands over all that is left, because the state is about to change.
     pub fn drain<D: Device>(&mut self, store: &mut Store<D>) -> io::Result<()> {
         let _timer = self.feed.is_some().then(|| self.time_stall());
-        while let Some(room) = self.feed.as_ref().map(|feed| feed.spare_bytes.max(READ_AHEAD_BYTES)) {
+        while let Some(room) = self.feed.as_ref().map(Feed::room_bytes) {
             match self.wait(|gauge| gauge.has_room(room)) {
                 true => self.feed_one(store)?,
                 false => self.feed = None,
@@ -130,9 +124,7 @@ impl Saver {
 
     fn feed_one<D: Device>(&mut self, store: &mut Store<D>) -> io::Result<()> {
         let Some(feed) = &mut self.feed else { return Ok(()) };
-        let block = feed.regions.pop_front().map(|region| store.read(&region)).transpose()?;
-        self.gauge.queued_bytes.fetch_add(block.as_ref().map_or(0, Vec::len), SeqCst);
-        if block.is_none_or(|block| feed.blocks.send(block).is_err()) {
+        if !feed.send_next(store, |bytes| _ = self.gauge.queued_bytes.fetch_add(bytes, SeqCst))? {
             self.feed = None;
         }
         Ok(())
@@ -161,11 +153,6 @@ impl Gauge {
     fn has_room(&self, bytes: usize) -> bool {
         self.queued_bytes.load(SeqCst) < bytes || !self.is_busy.load(SeqCst)
     }
-}
-
-fn cut(region: &Region) -> impl Iterator<Item = Region> {
-    let (len, most) = (region.range.len(), BLOCK_BYTES / region.dtype.bytes());
-    (0..len).step_by(most).map(move |start| region.slice(start..len.min(start + most)))
 }
 
 fn report(pod: &Pod, written: Written) {
