@@ -151,7 +151,7 @@ struct Kernel {
     for (Call& call : calls) have_all &= !call.state->error && call.have_all_come();
     for (Call& call : calls)
       if (have_all && !is_stuck && !call.deliver()) {
-        fprintf(stderr, "NCCL double: the members differ in call %s, a %s here, so it hangs\n", call.name.c_str(), NAMES[call.kind]);
+        fprintf(stderr, "NCCL double: the members differ in call %s (%s here), so it hangs\n", call.name.c_str(), NAMES[call.kind]);
         is_stuck = true;
       }
     return have_all && !is_stuck;

@@ -78,7 +78,8 @@ struct Capture {
 // Never destroyed, because the thread of `serve_peers` outlives main.
 auto& streams = *new std::vector<CUstream>;
 std::map<int, CUstream> default_streams;
-std::map<int, Mark> last_collectives;
+// Of each thread, so that tests which run side by side in one process do not wait for each other.
+thread_local std::map<int, Mark> last_collectives;
 // What the host has seen to be done.
 Clock host;
 CUstream active = nullptr;
