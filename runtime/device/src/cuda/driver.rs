@@ -94,11 +94,10 @@ impl Context {
     pub(super) fn enter(self, call: impl FnOnce() -> CUresult) -> io::Result<CUresult> {
         self.bind()?;
         let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-        // SAFETY: it swaps a local with the thread's mode.
         let mut swap = || {
-            check("cuThreadExchangeStreamCaptureMode", unsafe {
-                sys::cuThreadExchangeStreamCaptureMode(&mut mode)
-            })
+            // SAFETY: it swaps a local with the thread's mode.
+            let status = unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) };
+            check("cuThreadExchangeStreamCaptureMode", status)
         };
         swap()?;
         let status = call();

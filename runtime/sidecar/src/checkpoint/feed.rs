@@ -13,18 +13,18 @@ use shardkeep_device::{Device, Download, cpu};
 use crate::store::Store;
 
 /// The most that the writer takes at once.
-const BLOCK_BYTES: usize = 2 << 20;
+const SEGMENT_BYTES: usize = 2 << 20;
 
 /// Enough to keep the writer busy.
-const READ_AHEAD_BYTES: usize = 4 * BLOCK_BYTES;
+const READ_AHEAD_BYTES: usize = 4 * SEGMENT_BYTES;
 
 /// Locking a buffer's pages holds the queue up, for some milliseconds at this size.
 const MAX_BUFFER_BYTES: usize = 64 << 20;
 
 /// The writer's end of a [`Feed`].
-type Blocks = Box<dyn Iterator<Item = io::Result<Vec<u8>>> + Send>;
+type Segments = Box<dyn Iterator<Item = io::Result<Vec<u8>>> + Send>;
 
-enum Block {
+enum Segment {
     Read(Vec<u8>),
     OnItsWay(Download),
 }
@@ -32,7 +32,7 @@ enum Block {
 pub(super) struct Feed {
     /// Each with whether it is on the GPU.
     regions: VecDeque<(Region, bool)>,
-    blocks: mpsc::Sender<Block>,
+    segments: mpsc::Sender<Segment>,
     /// Those that the writer has emptied.
     buffers: mpsc::Receiver<Arc<cpu::Memory>>,
     buffer_bytes: usize,
@@ -44,7 +44,7 @@ impl Feed {
         regions: impl Iterator<Item = &'a Region>,
         spare_bytes: usize,
         store: &Store<D>,
-    ) -> (Self, Blocks) {
+    ) -> (Self, Segments) {
         let locate = |region: Region| {
             let is_on_gpu = store.is_on_gpu(&region);
             (region, is_on_gpu)
@@ -52,11 +52,11 @@ impl Feed {
         let regions: VecDeque<_> = regions.flat_map(cut).map(locate).collect();
         let gpu_bytes =
             regions.iter().filter(|(_, is_on_gpu)| *is_on_gpu).map(|(region, _)| region.bytes().len()).sum();
-        let buffer_bytes = (spare_bytes / 8).clamp(BLOCK_BYTES, MAX_BUFFER_BYTES).min(gpu_bytes);
-        let ((blocks, received), (emptied, buffers)) = (mpsc::channel(), mpsc::channel());
+        let buffer_bytes = (spare_bytes / 8).clamp(SEGMENT_BYTES, MAX_BUFFER_BYTES).min(gpu_bytes);
+        let ((segments, received), (emptied, buffers)) = (mpsc::channel(), mpsc::channel());
         let feed =
-            Self { regions, blocks, buffers, buffer_bytes, room_bytes: spare_bytes.max(READ_AHEAD_BYTES) };
-        (feed, Box::new(received.into_iter().flat_map(move |block| unpack(block, emptied.clone()))))
+            Self { regions, segments, buffers, buffer_bytes, room_bytes: spare_bytes.max(READ_AHEAD_BYTES) };
+        (feed, Box::new(received.into_iter().flat_map(move |segment| unpack(segment, emptied.clone()))))
     }
 
     /// The most that may wait for the writer.
@@ -82,34 +82,34 @@ impl Feed {
         };
         let batch: Vec<_> =
             iter::from_fn(|| self.regions.pop_front_if(&mut fits)).map(|(region, _)| region).collect();
-        let block = if !batch.is_empty() {
+        let segment = if !batch.is_empty() {
             let buffer =
                 self.buffers.try_recv().or_else(|_| cpu::Memory::private(self.buffer_bytes).map(Arc::new))?;
-            Block::OnItsWay(store.download(&batch, buffer)?)
+            Segment::OnItsWay(store.download(&batch, buffer)?)
         } else if let Some((region, _)) = self.regions.pop_front() {
-            Block::Read(store.read(&region)?)
+            Segment::Read(store.read(&region)?)
         } else {
             return Ok(false);
         };
-        announce(match &block {
-            Block::Read(bytes) => bytes.len(),
-            Block::OnItsWay(download) => download.bytes(),
+        announce(match &segment {
+            Segment::Read(bytes) => bytes.len(),
+            Segment::OnItsWay(download) => download.bytes(),
         });
-        Ok(self.blocks.send(block).is_ok())
+        Ok(self.segments.send(segment).is_ok())
     }
 }
 
-fn unpack(block: Block, emptied: mpsc::Sender<Arc<cpu::Memory>>) -> Blocks {
-    let (bytes, buffer) = match block {
-        Block::Read(bytes) => return Box::new(iter::once(Ok(bytes))),
-        Block::OnItsWay(download) => (download.bytes(), download.wait()),
+fn unpack(segment: Segment, emptied: mpsc::Sender<Arc<cpu::Memory>>) -> Segments {
+    let (bytes, buffer) = match segment {
+        Segment::Read(bytes) => return Box::new(iter::once(Ok(bytes))),
+        Segment::OnItsWay(download) => (download.bytes(), download.wait()),
     };
     let buffer = match buffer {
         Ok(buffer) => buffer,
         Err(error) => return Box::new(iter::once(Err(error))),
     };
-    Box::new((0..bytes).step_by(BLOCK_BYTES).map(move |start| {
-        let end = bytes.min(start + BLOCK_BYTES);
+    Box::new((0..bytes).step_by(SEGMENT_BYTES).map(move |start| {
+        let end = bytes.min(start + SEGMENT_BYTES);
         let piece = buffer.read(start..end)?.to_vec();
         if end == bytes {
             // With the feed gone, this frees it.
@@ -120,7 +120,7 @@ fn unpack(block: Block, emptied: mpsc::Sender<Arc<cpu::Memory>>) -> Blocks {
 }
 
 fn cut(region: &Region) -> impl Iterator<Item = Region> {
-    let (len, most) = (region.range.len(), BLOCK_BYTES / region.dtype.bytes());
+    let (len, most) = (region.range.len(), SEGMENT_BYTES / region.dtype.bytes());
     (0..len).step_by(most).map(move |start| region.slice(start..len.min(start + most)))
 }
 
@@ -159,11 +159,11 @@ mod tests {
             regions.push(region);
         }
 
-        let (mut feed, mut blocks) = Feed::new(regions.iter(), 32 << 20, &store);
+        let (mut feed, mut segments) = Feed::new(regions.iter(), 32 << 20, &store);
         let (before, mut announced) = (Counts::own(), 0);
         assert_eq!(feed.read_ahead_bytes(), 32 << 20);
         assert!(feed.send_next(&mut store, |bytes| announced += bytes).unwrap());
-        let mut found: Vec<_> = blocks.by_ref().take(2).flat_map(Result::unwrap).collect();
+        let mut found: Vec<_> = segments.by_ref().take(2).flat_map(Result::unwrap).collect();
         while feed.send_next(&mut store, |bytes| announced += bytes).unwrap() {}
         let counts = Counts::own().since(&before);
         // The one wait is the writer's. Five downloads take four buffers, since it gave the first back.
@@ -171,7 +171,7 @@ mod tests {
 
         drop(feed);
         store.run(Work::Scale(regions.into_iter().map(|region| (region, 0.0)).collect())).unwrap();
-        found.extend(blocks.flat_map(Result::unwrap));
+        found.extend(segments.flat_map(Result::unwrap));
         assert!(found == expected && announced == expected.len());
     }
 }

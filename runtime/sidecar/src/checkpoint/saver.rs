@@ -74,17 +74,18 @@ impl Saver {
         }
 
         let (spare_bytes, upload) = (snapshot.spare_bytes, Upload::new(snapshot, self.rank));
-        let (feed, blocks) = Feed::new(upload.regions(), spare_bytes, store);
+        let (feed, segments) = Feed::new(upload.regions(), spare_bytes, store);
         self.feed = Some(feed);
         self.gauge.queued_bytes.store(0, SeqCst);
         let gauge = self.gauge.clone();
         self.pod.spawn("writer", move |pod| {
             let _timer = pod.recorder(written.rank).time(|| Span::new(Lane::Checkpoint, "write"));
             let mut lost = None;
-            let blocks = blocks.map_while(|block| block.map_err(|error| lost = Some(error)).ok());
-            let blocks = blocks.inspect(|block| _ = gauge.queued_bytes.fetch_sub(block.len(), SeqCst));
+            let segments = segments.map_while(|segment| segment.map_err(|error| lost = Some(error)).ok());
+            let segments =
+                segments.inspect(|segment| _ = gauge.queued_bytes.fetch_sub(segment.len(), SeqCst));
             written.share =
-                pod.stores.open(&written.uri).and_then(|store| upload.run(&store, &written.name, blocks));
+                pod.stores.open(&written.uri).and_then(|store| upload.run(&store, &written.name, segments));
             if let Some(error) = lost {
                 written.share = Err(Error::Failed(format!("cannot copy the state from the GPU: {error}")));
             }
@@ -104,7 +105,7 @@ impl Saver {
         }
     }
 
-    /// Hands over one more block, if the writer is ready for it.
+    /// Hands over one more segment, if the writer is ready for it.
     pub fn feed<D: Device>(&mut self, store: &mut Store<D>) -> io::Result<()> {
         let is_ready = self.feed.as_ref().is_some_and(|feed| self.gauge.has_room(feed.read_ahead_bytes()));
         if is_ready { self.feed_one(store) } else { Ok(()) }
@@ -149,7 +150,7 @@ impl Saver {
 }
 
 impl Gauge {
-    /// A writer that has given up takes nothing more, which the next block will show.
+    /// A writer that has given up takes nothing more, which the next segment will show.
     fn has_room(&self, bytes: usize) -> bool {
         self.queued_bytes.load(SeqCst) < bytes || !self.is_busy.load(SeqCst)
     }
