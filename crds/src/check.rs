@@ -4,23 +4,7 @@ use kube::CustomResourceExt;
 use kube::core::cel::{ErrorKind, Validator};
 use serde_json::{Map, Value, json};
 
-use crate::TrainingJob;
-
-/// One broken rule.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Problem {
-    /// Where, such as `spec.chunks.size`. Empty if the message names the field itself.
-    pub field: String,
-    /// What is wrong, and the fix.
-    pub message: String,
-}
-
-impl std::fmt::Display for Problem {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let separator = if self.field.is_empty() { "" } else { ": " };
-        write!(f, "{}{separator}{}", self.field, self.message)
-    }
-}
+use crate::{Problem, TrainingJob};
 
 /// Everything that is wrong with `job` as a local run, which needs no template.
 pub(crate) fn problems(job: &Value) -> Vec<Problem> {

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{TrainingJobSpec, rules};
+use crate::rules;
 
 /// Exits of a trainer that no restart can mend.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -55,14 +55,6 @@ impl PodFailurePolicy {
             rule.on_exit_codes.values.contains(&code) == (rule.on_exit_codes.operator == SetOperator::In)
         };
         (1..=u8::MAX).filter(|&code| self.rules.iter().any(|rule| matches(code, rule))).collect()
-    }
-}
-
-impl TrainingJobSpec {
-    /// Whether a trainer's exit with this code fails the job at once.
-    pub fn is_fatal(&self, code: i32) -> bool {
-        let codes = self.pod_failure_policy.iter().flat_map(PodFailurePolicy::fatal_codes);
-        codes.map(i32::from).any(|fatal| fatal == code)
     }
 }
 

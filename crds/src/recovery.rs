@@ -3,9 +3,8 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
-use shardkeep_pod::{CheckpointPolicy, Policy};
 
-use crate::{PodFailurePolicy, Role, TrainingJobSpec, rules};
+use crate::rules;
 
 /// How the job outlives crashes and lost pods.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -68,30 +67,4 @@ fn hundred() -> u32 {
 
 fn two() -> u32 {
     2
-}
-
-impl TrainingJobSpec {
-    /// What the sidecars need to know to recover, or not to.
-    pub fn policy(&self) -> Policy {
-        let Recovery { max_restarts, peer_copies, step_timeout_seconds, standby, .. } = self.recovery;
-        let checkpoint = self.checkpoint.as_ref().map(|Checkpoint { uri, every_steps, keep, .. }| {
-            CheckpointPolicy { uri: uri.clone(), every_steps: (*every_steps).into(), keep: *keep }
-        });
-        let fatal_codes =
-            self.pod_failure_policy.as_ref().map(PodFailurePolicy::fatal_codes).unwrap_or_default();
-        Policy {
-            max_restarts,
-            peer_copies,
-            step_timeout_seconds,
-            standby,
-            checkpoint,
-            fatal_codes,
-            suspends: false,
-        }
-    }
-
-    /// Whether other pods might have the state of one that is lost.
-    pub fn keeps_copies(&self) -> bool {
-        self.recovery.peer_copies > 0 || self.process_groups.iter().any(|group| group.role == Role::Replicate)
-    }
 }

@@ -4,10 +4,11 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
+use shardkeep_pod::{CheckpointPolicy, Policy};
 
 use crate::{
-    Checkpoint, EnvVar, Gang, KeepPods, PodFailurePolicy, PodTemplate, Recovery, Size, TrainingJobStatus,
-    rules,
+    Checkpoint, Container, EnvVar, Gang, KeepPods, PodFailurePolicy, PodTemplate, Recovery, Size,
+    TrainingJobStatus, rules,
 };
 
 /// The job's shape and its pods. Only replicas, suspend, recovery, checkpoint and the time limits can change once it exists.
@@ -106,6 +107,44 @@ pub struct TrainingJobSpec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "PodTemplate")]
     pub template: Option<PodTemplate>,
+}
+
+impl TrainingJobSpec {
+    /// The trainer's container, or `None` for a local job with no template.
+    pub fn trainer(&self) -> Option<&Container> {
+        let pod = &self.template.as_ref()?.spec;
+        pod.containers.get(pod.trainer_index())
+    }
+
+    /// What the sidecars need to know to recover, or not to.
+    pub fn policy(&self) -> Policy {
+        let Recovery { max_restarts, peer_copies, step_timeout_seconds, standby, .. } = self.recovery;
+        let checkpoint = self.checkpoint.as_ref().map(|Checkpoint { uri, every_steps, keep, .. }| {
+            CheckpointPolicy { uri: uri.clone(), every_steps: (*every_steps).into(), keep: *keep }
+        });
+        let fatal_codes =
+            self.pod_failure_policy.as_ref().map(PodFailurePolicy::fatal_codes).unwrap_or_default();
+        Policy {
+            max_restarts,
+            peer_copies,
+            step_timeout_seconds,
+            standby,
+            checkpoint,
+            fatal_codes,
+            suspends: false,
+        }
+    }
+
+    /// Whether other pods might have the state of one that is lost.
+    pub fn keeps_copies(&self) -> bool {
+        self.recovery.peer_copies > 0 || self.process_groups.iter().any(|group| group.role == Role::Replicate)
+    }
+
+    /// Whether a trainer's exit with this code fails the job at once.
+    pub fn is_fatal(&self, code: i32) -> bool {
+        let codes = self.pod_failure_policy.iter().flat_map(PodFailurePolicy::fatal_codes);
+        codes.map(i32::from).any(|fatal| fatal == code)
+    }
 }
 
 fn one() -> u32 {

@@ -50,6 +50,13 @@ pub struct TrainingJobStatus {
     pub observed_generation: i64,
 }
 
+impl TrainingJobStatus {
+    /// The condition of this type.
+    pub fn condition(&self, type_: &str) -> Option<&Condition> {
+        self.conditions.iter().find(|condition| condition.type_ == type_)
+    }
+}
+
 /// Which pods a job has, and what they are told.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]

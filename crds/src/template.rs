@@ -8,7 +8,7 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::{TrainingJobSpec, rules};
+use crate::rules;
 
 /// The resource of NVIDIA's device plugin.
 pub const GPU_RESOURCE: &str = "nvidia.com/gpu";
@@ -95,14 +95,6 @@ impl PodSpec {
     /// Where the trainer is in `containers`.
     pub fn trainer_index(&self) -> usize {
         self.containers.iter().position(|container| container.name == "trainer").unwrap_or(0)
-    }
-}
-
-impl TrainingJobSpec {
-    /// The trainer's container, or `None` for a local job with no template.
-    pub fn trainer(&self) -> Option<&Container> {
-        let pod = &self.template.as_ref()?.spec;
-        pod.containers.get(pod.trainer_index())
     }
 }
 

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::{fs, io};
 
-use crate::objects::RUNTIME_DIR;
+use crate::names::RUNTIME_DIR;
 
 /// Copies the image's launcher and Python package into `dir`.
 pub fn inject(dir: &Path) -> Result<(), String> {

@@ -8,6 +8,7 @@
 //! Only `shell` and `inject` do IO or read a clock.
 
 mod inject;
+mod names;
 mod objects;
 mod policy;
 mod shell;

@@ -10,7 +10,7 @@ use kube::Resource;
 use kube::api::ObjectMeta;
 use serde::Deserialize;
 
-use crate::objects::{
+use crate::names::{
     GENERATION_LABEL, GROUP_ANNOTATION, INDEX_LABEL, KILLED, RESTARTS_ANNOTATION, RETRIABLE_ANNOTATION,
     ROSTER_ANNOTATION, SIDECAR, TRAINER_ANNOTATION,
 };

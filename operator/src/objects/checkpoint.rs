@@ -5,7 +5,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 use shardkeep_crds::{Checkpoint, TrainingJob};
 
-use super::pod::append;
+use super::common::append;
 
 const VOLUME: &str = "shardkeep-checkpoints";
 

@@ -4,14 +4,8 @@ use kube::ResourceExt;
 use serde_json::{Value, json};
 use shardkeep_crds::{Gang, GangSystem, PodMetadata, RosterStatus, TrainingJob};
 
-use super::metadata;
-
-/// Names a pod's group, whichever system has it.
-pub const GROUP_ANNOTATION: &str = "shardkeep.dev/group";
-
-/// Kueue holds a group's quota and pods until one has this set to `false`. It marks the other systems' groups as
-/// ended too.
-pub const RETRIABLE_ANNOTATION: &str = "kueue.x-k8s.io/retriable-in-group";
+use super::common::metadata;
+use crate::names::{GROUP_ANNOTATION, RETRIABLE_ANNOTATION};
 
 /// A group's size is fixed, so each set of pods has its own. The job's name might be too long for a label.
 pub fn group_name(job: &TrainingJob, roster: &RosterStatus) -> String {
@@ -34,7 +28,9 @@ pub fn pod_group(job: &TrainingJob, roster: &RosterStatus) -> Option<Value> {
     for (field, value) in
         [("queue", queue.as_ref().map(|queue| json!(queue))), ("priorityClassName", priority)]
     {
-        value.filter(|_| *system == GangSystem::Volcano).into_iter().for_each(|value| spec[field] = value);
+        if let (Some(value), GangSystem::Volcano) = (value, system) {
+            spec[field] = value;
+        }
     }
     let metadata = metadata(job, &group_name(job, roster));
     Some(json!({"apiVersion": group_api(job)?, "kind": "PodGroup", "metadata": metadata, "spec": spec}))

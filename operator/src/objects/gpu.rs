@@ -3,8 +3,7 @@
 use serde_json::{Value, json};
 use shardkeep_crds::{Device, GPU_RESOURCE, TrainingJob};
 
-use super::pod::append;
-use super::{metadata, shared_name};
+use super::common::{append, metadata, shared_name};
 
 const CLAIM: &str = "shardkeep-gpus";
 

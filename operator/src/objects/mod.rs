@@ -1,6 +1,7 @@
 //! The objects that a job owns, as JSON, which keeps the template fields that no Rust type knows.
 
 mod checkpoint;
+mod common;
 mod gang;
 mod gpu;
 mod pod;
@@ -8,59 +9,19 @@ mod pod;
 use std::net::SocketAddr;
 
 use k8s_openapi::ByteString;
-use kube::{Resource, ResourceExt};
+use kube::ResourceExt;
 use serde_json::{Value, json};
 use shardkeep_crds::{RosterStatus, TrainingJob};
 use shardkeep_pod::{Past, Roster};
 
-pub use gang::{GROUP_ANNOTATION, RETRIABLE_ANNOTATION, group_api, group_name, pod_group};
+pub use common::shared_name;
+pub use gang::{group_api, group_name, pod_group};
 pub use gpu::claim_template;
 pub use pod::{RuntimeDefaults, pod, with_restart_rule, with_trainers_limits};
 
+use self::common::metadata;
+use crate::names::{JOB_LABEL, MASTER_PORT, PEER_PORT, ROSTER_KEY, SECRET_KEY, STATUS_PORT};
 use crate::view::PodView;
-
-pub const JOB_LABEL: &str = "shardkeep.dev/job";
-pub const INDEX_LABEL: &str = "shardkeep.dev/pod-index";
-/// The generation of the roster that a pod was made for.
-pub const GENERATION_LABEL: &str = "shardkeep.dev/generation";
-/// Marks a pod whose kubelet restarts a trainer container that exits with [`KILLED`].
-pub const RESTARTS_ANNOTATION: &str = "shardkeep.dev/restarts-trainer";
-pub const KILLED: i32 = 137;
-/// Names the trainer's container.
-pub const TRAINER_ANNOTATION: &str = "shardkeep.dev/trainer";
-/// Changing it makes kubelet refresh the roster's volume at once, instead of within a minute or two.
-pub const ROSTER_ANNOTATION: &str = "shardkeep.dev/roster";
-
-/// The sidecar's container.
-pub const SIDECAR: &str = "shardkeep";
-/// The launcher and the Python package, in our image and, once injected, in the trainer's.
-pub const RUNTIME_DIR: &str = "/opt/shardkeep";
-
-pub const STATUS_PORT: u16 = 29401;
-const PEER_PORT: u16 = 29402;
-const MASTER_PORT: u16 = 29500;
-
-const ROSTER_KEY: &str = "roster.json";
-const SECRET_KEY: &str = "secret";
-
-/// Tells this job's objects from those of a deleted job of the same name, which may linger.
-fn tag(job: &TrainingJob) -> String {
-    job.uid().unwrap_or_default().chars().take(5).collect()
-}
-
-/// The name of the job's Secret, and of its roster's ConfigMap.
-pub fn shared_name(job: &TrainingJob) -> String {
-    format!("{}-{}", job.name_any(), tag(job))
-}
-
-fn metadata(job: &TrainingJob, name: &str) -> Value {
-    json!({
-        "name": name,
-        "namespace": job.namespace(),
-        "labels": {JOB_LABEL: job.name_any()},
-        "ownerReferences": Vec::from_iter(job.controller_owner_ref(&())),
-    })
-}
 
 /// Gives pod `i` the DNS name `NAME-i.NAME`, for the user's own tools. The runtime uses no DNS.
 pub fn service(job: &TrainingJob) -> Value {

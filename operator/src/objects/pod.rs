@@ -7,11 +7,12 @@ use serde_json::{Value, json};
 use shardkeep_crds::{Container, Device, Offload, OffloadDevice, Resources, TrainingJob, TrainingJobSpec};
 use shardkeep_pod::STATUS_PATH;
 
+use super::common::{append, metadata, shared_name, tag};
 use super::gpu::{self, hosts_sidecar_in_trainer};
-use super::{
+use super::{checkpoint, gang};
+use crate::names::{
     GENERATION_LABEL, INDEX_LABEL, JOB_LABEL, KILLED, PEER_PORT, RESTARTS_ANNOTATION, ROSTER_ANNOTATION,
-    ROSTER_KEY, RUNTIME_DIR, SECRET_KEY, SIDECAR, STATUS_PORT, TRAINER_ANNOTATION, checkpoint, gang,
-    metadata, shared_name, tag,
+    ROSTER_KEY, RUNTIME_DIR, SECRET_KEY, SIDECAR, STATUS_PORT, TRAINER_ANNOTATION,
 };
 
 const OPERATOR_BINARY: &str = "/usr/local/bin/shardkeep-operator";
@@ -135,16 +136,6 @@ pub fn with_trainers_limits(job: &TrainingJob) -> Option<TrainingJob> {
     let mut job = job.clone();
     job.spec.runtime.resources = Some(resources);
     Some(job)
-}
-
-/// A field that is not a list is left for the API server to refuse.
-pub(super) fn append(list: &mut Value, items: impl IntoIterator<Item = Value>) {
-    if list.is_null() {
-        *list = json!([]);
-    }
-    if let Some(list) = list.as_array_mut() {
-        list.extend(items);
-    }
 }
 
 fn volumes(job: &TrainingJob) -> [Value; 5] {

@@ -4,7 +4,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
 use shardkeep_crds::{Condition, Phase, RosterStatus, TrainingJob, TrainingJobStatus};
 use shardkeep_pod::reason::CHECKPOINT_FAILED;
-use shardkeep_pod::{Failure, MAX_METRIC_NAME_BYTES, MAX_METRICS, Progress};
+use shardkeep_pod::{Failure, MAX_METRIC_NAME_BYTES, MAX_METRICS, Progress, shorten};
 
 use super::reason::{
     BLOCKED, FINISHED, INVALID_TEMPLATE, PASSED_OVER, RECOVERING, RESTARTED, RESUMED, SAVED, STARTING,
@@ -12,7 +12,6 @@ use super::reason::{
 };
 use super::{Observed, ending, members, recorded, timers};
 use crate::view::{Cause, State};
-use shardkeep_pod::shorten;
 
 const MAX_MESSAGE_BYTES: usize = 4096;
 const MAX_PLAN_BYTES: usize = 320;
@@ -90,7 +89,7 @@ pub fn status(
     set(&mut status, "Running", phase == Phase::Running, &cause, now);
     if phase == Phase::Suspended {
         set(&mut status, "Suspended", true, &cause, now);
-    } else if find(&status, "Suspended").is_some() {
+    } else if status.condition("Suspended").is_some() {
         set(&mut status, "Suspended", false, &Cause::new(RESUMED, "spec.suspend is false"), now);
     }
     status
@@ -99,18 +98,19 @@ pub fn status(
 /// What deserves an event, each with whether it is bad news.
 pub fn announcements(old: &TrainingJobStatus, new: &TrainingJobStatus) -> Vec<(Cause, bool)> {
     let cause = |condition: &Condition| Cause::new(&condition.reason, &condition.message);
-    let headline =
-        |status| ["Failed", "Complete", "Running"].into_iter().find_map(|type_| find(status, type_));
-    let is_news = |now: &&Condition| {
+    let headline = |status: &TrainingJobStatus| {
+        ["Failed", "Complete", "Running"].into_iter().find_map(|type_| status.condition(type_)).cloned()
+    };
+    let is_news = |now: &Condition| {
         headline(old).is_none_or(|before| before.reason != now.reason || old.phase != new.phase)
     };
     let is_good = |reason: &str| [STARTING, TRAINING, STOPPING, SUSPENDED, FINISHED].contains(&reason);
-    let phase = headline(new).filter(is_news).map(|now| (cause(now), !is_good(&now.reason)));
+    let phase = headline(new).filter(is_news).map(|now| (cause(&now), !is_good(&now.reason)));
 
     let is_trouble = |now: &&Condition| {
-        now.reason != SAVED && find(old, &now.type_).is_none_or(|before| before.reason != now.reason)
+        now.reason != SAVED && old.condition(&now.type_).is_none_or(|before| before.reason != now.reason)
     };
-    let checkpoint = find(new, "Checkpointed").filter(is_trouble).map(|now| (cause(now), true));
+    let checkpoint = new.condition("Checkpointed").filter(is_trouble).map(|now| (cause(now), true));
     let restart = new.last_restart.as_ref().filter(|_| new.restarts > old.restarts);
     phase.into_iter().chain(checkpoint).chain(restart.map(|why| (Cause::new(RESTARTED, why), true))).collect()
 }
@@ -189,10 +189,6 @@ fn advance(status: &mut TrainingJobStatus, progress: &Progress, now: Timestamp) 
         &cause,
         now,
     );
-}
-
-pub(super) fn find<'a>(status: &'a TrainingJobStatus, type_: &str) -> Option<&'a Condition> {
-    status.conditions.iter().find(|condition| condition.type_ == type_)
 }
 
 fn set(status: &mut TrainingJobStatus, type_: &str, holds: bool, cause: &Cause, now: Timestamp) {

@@ -6,7 +6,6 @@ use shardkeep_pod::Failure;
 use shardkeep_pod::reason::DEADLINE_EXCEEDED;
 
 use super::reason::START_DEADLINE_EXCEEDED;
-use super::status::find;
 
 /// How long the pods of a finished job have to stop by themselves, and so keep their logs.
 const STOP_GRACE_SECONDS: u32 = 15;
@@ -17,7 +16,7 @@ pub fn overdue(job: &TrainingJob, status: &TrainingJobStatus, now: Timestamp) ->
     if has_passed(active_deadline(job, status)) {
         return Some(Failure::deadline_exceeded(job.spec.active_deadline_seconds?));
     }
-    let (seconds, waiting) = (job.spec.start_deadline_seconds?, find(status, "Running")?);
+    let (seconds, waiting) = (job.spec.start_deadline_seconds?, status.condition("Running")?);
     let message =
         format!("the trainers did not start in {seconds} s; {}: {}", waiting.reason, waiting.message);
     has_passed(start_deadline(job, status)).then(|| Failure::new(START_DEADLINE_EXCEEDED, message))
@@ -30,7 +29,8 @@ pub fn expiry(job: &TrainingJob, status: &TrainingJobStatus) -> Option<Timestamp
 
 /// When a finished job's pods are deleted, if they still run. Pods know nothing of a deadline, so they get no grace.
 pub fn end_of_grace(status: &TrainingJobStatus) -> Option<Timestamp> {
-    let is_late = find(status, "Failed")
+    let is_late = status
+        .condition("Failed")
         .is_some_and(|end| [DEADLINE_EXCEEDED, START_DEADLINE_EXCEEDED].contains(&&*end.reason));
     after(status.completion_time.as_ref()?.0, if is_late { 0 } else { STOP_GRACE_SECONDS })
 }
@@ -49,7 +49,7 @@ fn active_deadline(job: &TrainingJob, status: &TrainingJobStatus) -> Option<Time
 /// It spares a set of pods that has trained: failing the job would lose what they hold.
 fn start_deadline(job: &TrainingJob, status: &TrainingJobStatus) -> Option<Timestamp> {
     let is_starting = status.phase == Phase::Pending && !status.roster.has_run;
-    let since = find(status, "Running").filter(|_| is_starting)?.last_transition_time.0;
+    let since = status.condition("Running").filter(|_| is_starting)?.last_transition_time.0;
     after(since.max(status.start_time.as_ref()?.0), job.spec.start_deadline_seconds?)
 }
 

@@ -11,8 +11,10 @@ use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use shardkeep_crds::TrainingJob;
 
-use super::{Context, NAME, Watched};
-use crate::objects::{self, RETRIABLE_ANNOTATION, ROSTER_ANNOTATION};
+use super::cache::Watched;
+use super::context::Context;
+use crate::names::{OPERATOR, RETRIABLE_ANNOTATION, ROSTER_ANNOTATION};
+use crate::objects;
 use crate::policy::reason::{BLOCKED, INVALID_TEMPLATE};
 use crate::policy::{self, Action};
 use crate::view::Cause;
@@ -93,7 +95,8 @@ async fn apply(job: &TrainingJob, action: &Action, context: &Context) -> Result<
         }
         Action::WriteRoster(roster) => {
             let (name, patch) = (objects::shared_name(job), Patch::Apply(objects::config_map(job, roster)));
-            let written = api::<ConfigMap>(job, client).patch(&name, &PatchParams::apply(NAME), &patch).await;
+            let written =
+                api::<ConfigMap>(job, client).patch(&name, &PatchParams::apply(OPERATOR), &patch).await;
             written.map(drop).map_err(blocked("write the roster"))
         }
         Action::AnnounceRoster { pod, digest } => {
@@ -122,10 +125,10 @@ pub(super) async fn release_orphans(job: &ObjectRef<Watched>, live_uid: Option<&
     let orphans = context.pods.owned_by(job, |uid| Some(uid) != live_uid);
     let pods = Api::namespaced(context.client.clone(), job.namespace.as_deref().unwrap_or_default());
     for action in policy::groups_to_end(orphans.iter().filter(|pod| pod.deleted.is_some()), None) {
-        if let Action::EndGroup { pod, .. } = action {
-            _ = mark_ended(&pods, &pod)
-                .await
-                .inspect_err(|error| tracing::warn!(pod, "cannot end its gang: {error}"));
+        if let Action::EndGroup { pod, .. } = action
+            && let Err(error) = mark_ended(&pods, &pod).await
+        {
+            tracing::warn!(pod, "cannot end its gang: {error}");
         }
     }
 }
@@ -188,7 +191,7 @@ async fn create(
     (api, plural): (&str, &str),
     object: &Value,
 ) -> kube::Result<bool> {
-    let params = PostParams { field_manager: Some(NAME.to_owned()), ..Default::default() };
+    let params = PostParams { field_manager: Some(OPERATOR.to_owned()), ..Default::default() };
     let mut request =
         Request::new(format!("/{api}/namespaces/{}/{plural}", job.namespace().unwrap_or_default()))
             .create(&params, object.to_string().into_bytes())

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use futures::StreamExt;
 use futures::channel::mpsc::UnboundedSender;
+use kube::core::DeserializeGuard;
 use kube::runtime::reflector::ObjectRef;
 use kube::runtime::watcher::{self, Event};
 use kube::runtime::{WatchStreamExt, watcher as watch};
@@ -14,11 +15,13 @@ use serde::de::DeserializeOwned;
 use shardkeep_crds::TrainingJob;
 use tokio::sync::Notify;
 
-use super::Watched;
-use crate::objects::JOB_LABEL;
+use crate::names::JOB_LABEL;
 
 /// How soon a dead connection is noticed.
 const WATCH_TIMEOUT_SECONDS: u32 = 60;
+
+/// A job that cannot be read must not stop the watch of the others.
+pub type Watched = DeserializeGuard<TrainingJob>;
 
 /// By the name of a job and then of an object, each with the uid of its job: a deleted one's may linger.
 type ByOwner<V> = HashMap<ObjectRef<Watched>, BTreeMap<String, (String, V)>>;

@@ -14,7 +14,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{sleep, timeout};
 
-use super::Watched;
+use super::cache::Watched;
 
 const MAX_REQUEST_BYTES: u64 = 8 << 10;
 const TIMEOUT: Duration = Duration::from_secs(5);

@@ -2,6 +2,7 @@
 
 mod apply;
 mod cache;
+mod context;
 mod leader;
 mod metrics;
 mod pass;
@@ -10,41 +11,36 @@ mod polls;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use futures::{FutureExt, StreamExt};
 use k8s_openapi::api::core::v1::Service;
-use kube::core::{DeserializeGuard, NamespaceResourceScope};
+use kube::core::NamespaceResourceScope;
 use kube::runtime::controller::{self, Action, Controller};
 use kube::runtime::events::Recorder;
 use kube::runtime::reflector::ObjectRef;
 use kube::{Api, Client, Resource};
 use serde_json::Value;
-use shardkeep_crds::TrainingJob;
-use shardkeep_pod::Progress;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{Instant, timeout};
 
-use self::cache::Cache;
+use self::cache::{Cache, Watched};
+use self::context::Context;
 use self::leader::Leadership;
 use self::metrics::Metrics;
+use self::pass::RETRY;
 use self::polls::Recent;
+use crate::names::OPERATOR;
 use crate::objects::RuntimeDefaults;
 use crate::policy::reason::UNREADABLE;
 use crate::view::{Cause, PodView};
 
-const NAME: &str = "shardkeep-operator";
 /// The client has no timeout of its own. Work that is cut short goes on in the next pass.
 const PASS_TIMEOUT: Duration = Duration::from_secs(60);
-const RETRY: Duration = Duration::from_secs(5);
 /// Lets the events of a job's many pods share one pass.
 const DEBOUNCE: Duration = Duration::from_millis(200);
 const JOBS_AT_ONCE: u16 = 16;
-
-/// A job that cannot be read must not stop the watch of the others.
-type Watched = DeserializeGuard<TrainingJob>;
 
 /// How the operator is installed.
 #[derive(Debug, clap::Args)]
@@ -59,7 +55,7 @@ pub struct Options {
     #[arg(long = "namespace", value_name = "NAME")]
     namespaces: Vec<String>,
     /// The Lease, in the operator's own namespace, that picks the replica that works
-    #[arg(long, value_name = "NAME", default_value = NAME)]
+    #[arg(long, value_name = "NAME", default_value = OPERATOR)]
     lease: String,
     /// Where to serve /metrics and /healthz
     #[arg(long, default_value_t = 8080)]
@@ -67,26 +63,6 @@ pub struct Options {
     /// Gives each job a NetworkPolicy, in which these peers may read its sidecars' status and metrics
     #[arg(long, value_name = "JSON", value_parser = |text: &str| serde_json::from_str::<Value>(text))]
     status_readers: Option<Value>,
-}
-
-struct Context {
-    client: Client,
-    defaults: RuntimeDefaults,
-    status_readers: Option<Value>,
-    pods: Cache<PodView>,
-    services: Cache<()>,
-    progress: Recent<Progress>,
-    warnings: Recent<Cause>,
-    recorder: Recorder,
-    metrics: Arc<Metrics>,
-    /// Whether the API server has turned out not to know containers' restart rules.
-    lacks_restart_rules: AtomicBool,
-}
-
-impl Context {
-    fn has_network_policies(&self) -> bool {
-        self.status_readers.is_some()
-    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -159,7 +135,7 @@ async fn control(
         services: Cache::watch(scoped(client, namespace), |_: &Service| Some(()), wake).await,
         progress: Recent::default(),
         warnings: Recent::default(),
-        recorder: Recorder::new(client.clone(), NAME.into()),
+        recorder: Recorder::new(client.clone(), OPERATOR.into()),
         metrics: metrics.clone(),
         lacks_restart_rules: false.into(),
     });

@@ -9,12 +9,14 @@ use kube::runtime::events::{Event, EventType};
 use kube::{Api, Resource, ResourceExt};
 use shardkeep_crds::{TrainingJob, TrainingJobStatus};
 
+use super::apply;
+use super::context::Context;
 use super::polls::{self, POLL_PERIOD};
-use super::{Context, RETRY, apply};
 use crate::policy::{self, Observed, Reports};
 use crate::view::Cause;
 use shardkeep_pod::shorten;
 
+pub const RETRY: Duration = Duration::from_secs(5);
 /// The API server's limit.
 const MAX_EVENT_BYTES: usize = 1024;
 
@@ -23,7 +25,7 @@ pub(super) async fn reconcile(job: &TrainingJob, context: &Context) -> kube::Res
     let (uid, old) = (job.uid().unwrap_or_default(), policy::recorded(job));
     let observed = Observed::new(job, context.pods.of(job), !context.services.of(job).is_empty());
 
-    let actions = policy::actions(job, &observed, context.has_network_policies(), Timestamp::now());
+    let actions = policy::actions(job, &observed, context.status_readers.is_some(), Timestamp::now());
     let refusal = apply::apply_all(job, &actions, context).await.err();
     let polled = observed.sidecar_ip(0).filter(|_| !old.phase.is_finished());
     let stalled = observed.stalled().filter(|_| !old.phase.is_finished());

@@ -15,7 +15,7 @@ use tokio::net::TcpStream;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout};
 
-use crate::objects::STATUS_PORT;
+use crate::names::STATUS_PORT;
 use crate::view::Cause;
 
 /// Also the least time between two writes of a job's progress.

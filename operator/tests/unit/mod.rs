@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 use shardkeep_crds::{TrainingJob, TrainingJobStatus};
 use shardkeep_pod::{Failure, Outcome, Progress, Roster};
 
+use crate::names;
 use crate::objects::{self, RuntimeDefaults};
 use crate::policy::{self, Action, Observed, Reports};
 use crate::view::PodView;
@@ -107,12 +108,12 @@ impl World {
                 }
                 Action::AnnounceRoster { pod, digest } => {
                     let told = self.pods.iter_mut().find(|other| named(other, &pod)).unwrap();
-                    told["metadata"]["annotations"][objects::ROSTER_ANNOTATION] = json!(digest);
+                    told["metadata"]["annotations"][names::ROSTER_ANNOTATION] = json!(digest);
                 }
                 Action::DeletePod { pod, .. } => self.pods.retain(|other| !named(other, &pod)),
                 Action::EndGroup { pod, .. } => {
                     let marked = self.pods.iter_mut().find(|other| named(other, &pod)).unwrap();
-                    marked["metadata"]["annotations"][objects::RETRIABLE_ANNOTATION] = json!("false");
+                    marked["metadata"]["annotations"][names::RETRIABLE_ANNOTATION] = json!("false");
                 }
                 Action::WriteRoster(roster) => written = Some(*roster),
                 _ => {}

@@ -1,0 +1,34 @@
+//! The labels, annotations, paths and ports by which the operator and a job's objects know each other.
+
+/// Names a pod's group, whichever system has it.
+pub const GROUP_ANNOTATION: &str = "shardkeep.dev/group";
+
+/// Kueue holds a group's quota and pods until one has this set to `false`. It marks the other systems' groups as
+/// ended too.
+pub const RETRIABLE_ANNOTATION: &str = "kueue.x-k8s.io/retriable-in-group";
+
+pub const JOB_LABEL: &str = "shardkeep.dev/job";
+pub const INDEX_LABEL: &str = "shardkeep.dev/pod-index";
+/// The generation of the roster that a pod was made for.
+pub const GENERATION_LABEL: &str = "shardkeep.dev/generation";
+/// Marks a pod whose kubelet restarts a trainer container that exits with [`KILLED`].
+pub const RESTARTS_ANNOTATION: &str = "shardkeep.dev/restarts-trainer";
+pub const KILLED: i32 = 137;
+/// Names the trainer's container.
+pub const TRAINER_ANNOTATION: &str = "shardkeep.dev/trainer";
+/// Changing it makes kubelet refresh the roster's volume at once, instead of within a minute or two.
+pub const ROSTER_ANNOTATION: &str = "shardkeep.dev/roster";
+
+/// The sidecar's container.
+pub const SIDECAR: &str = "shardkeep";
+/// The launcher and the Python package, in our image and, once injected, in the trainer's.
+pub const RUNTIME_DIR: &str = "/opt/shardkeep";
+
+pub const STATUS_PORT: u16 = 29401;
+pub const PEER_PORT: u16 = 29402;
+pub const MASTER_PORT: u16 = 29500;
+
+pub const ROSTER_KEY: &str = "roster.json";
+pub const SECRET_KEY: &str = "secret";
+
+pub const OPERATOR: &str = "shardkeep-operator";

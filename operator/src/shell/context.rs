@@ -1,0 +1,29 @@
+//! What all passes share.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use kube::Client;
+use kube::runtime::events::Recorder;
+use serde_json::Value;
+use shardkeep_pod::Progress;
+
+use super::cache::Cache;
+use super::metrics::Metrics;
+use super::polls::Recent;
+use crate::objects::RuntimeDefaults;
+use crate::view::{Cause, PodView};
+
+pub struct Context {
+    pub client: Client,
+    pub defaults: RuntimeDefaults,
+    pub status_readers: Option<Value>,
+    pub pods: Cache<PodView>,
+    pub services: Cache<()>,
+    pub progress: Recent<Progress>,
+    pub warnings: Recent<Cause>,
+    pub recorder: Recorder,
+    pub metrics: Arc<Metrics>,
+    /// Whether the API server has turned out not to know containers' restart rules.
+    pub lacks_restart_rules: AtomicBool,
+}
