@@ -44,12 +44,15 @@ fn find_job(bytes: &[u8]) -> Result<Value, String> {
     if bytes.len() > MAX_MANIFEST_BYTES {
         return Err(format!("the manifest is over {} MiB: is it the right file?", MAX_MANIFEST_BYTES >> 20));
     }
-    let text = decode(bytes).ok_or("the manifest is not text: save it as UTF-8")?;
-    let text = text.trim_start_matches('\u{feff}');
+    // It heeds a byte order mark, as that of the UTF-16 which Windows PowerShell's `>` writes.
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    if is_malformed {
+        return Err("the manifest is not text: save it as UTF-8".to_owned());
+    }
     // JSON is tried first because it may hold tabs and follow itself with no `---`, as YAML may not.
     let documents: Vec<Value> =
-        (serde_json::Deserializer::from_str(text).into_iter().collect::<Result<_, _>>())
-            .or_else(|_| serde_saphyr::from_str_multiple(text))
+        (serde_json::Deserializer::from_str(&text).into_iter().collect::<Result<_, _>>())
+            .or_else(|_| serde_saphyr::from_str_multiple(&text))
             .map_err(|error| format!("the manifest is neither YAML nor JSON: {error}"))
             // The parser's advice is for programmers.
             .map_err(|text| text.replace("set DuplicateKeyPolicy in Options if acceptable", "remove one"))?;
@@ -61,17 +64,6 @@ fn find_job(bytes: &[u8]) -> Result<Value, String> {
         let count = jobs.len();
         format!("the manifest must hold exactly one document with kind: TrainingJob, and holds {count}{seen}")
     })
-}
-
-/// Windows PowerShell's `>` writes UTF-16.
-fn decode(bytes: &[u8]) -> Option<String> {
-    let unit: fn([u8; 2]) -> u16 = match bytes {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => return String::from_utf8(bytes.to_vec()).ok(),
-    };
-    let (pairs, []) = bytes.as_chunks() else { return None };
-    char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<_, _>>().ok()
 }
 
 /// As on the way to the API server, a null field is an absent one, and `1e6` is a whole number.
