@@ -4,6 +4,7 @@ use kube::CustomResourceExt;
 use kube::core::cel::{ErrorKind, Validator};
 use serde_json::{Map, Value, json};
 
+use crate::error::MAX_PROBLEMS;
 use crate::{Problem, TrainingJob};
 
 /// Everything that is wrong with `job` as a local run, which needs no template.
@@ -46,6 +47,9 @@ fn check_shape(schema: &Value, value: &Value, path: &str, found: &mut Vec<Proble
 fn check_fields(schema: &Value, fields: &Map<String, Value>, path: &str, found: &mut Vec<Problem>) {
     let at = |name: &str| if path.is_empty() { name.to_owned() } else { format!("{path}.{name}") };
     for (name, value) in fields {
+        if found.len() > MAX_PROBLEMS {
+            return;
+        }
         match schema["properties"].get(name).or(schema.get("additionalProperties")) {
             Some(schema) => check_shape(schema, value, &at(name), found),
             None if schema["x-kubernetes-preserve-unknown-fields"] == true => {}

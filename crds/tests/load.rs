@@ -148,3 +148,23 @@ fn files_without_exactly_one_job_are_refused() {
         assert!(message.contains(words), "{words} is not in: {message}");
     }
 }
+
+#[test]
+fn an_error_is_short_however_long_the_mistake() {
+    let (keys, long) = (Value::from_iter((0..200_000).map(|n| (format!("k{n}"), 1))), "é".repeat(100_000));
+    let job = |spec: Value| {
+        json!({"apiVersion": "shardkeep.dev/v1alpha1", "kind": "TrainingJob", "spec": spec}).to_string()
+    };
+    for (manifest, overrides, words) in [
+        (job(keys), vec![], "and more"),
+        (job(json!({&long: 1})), vec![], "unknown field"),
+        (job(json!({"replicas": long})), vec![], "must be a whole number"),
+        (job(json!({"processGroups": [{"name": "a", "role": long}]})), vec![], "supported values"),
+        (json!({"kind": long}).to_string(), vec![], "exactly one document"),
+        (format!("a: 1\n{long}: ["), vec![], "neither YAML nor JSON"),
+        (JOB.to_owned(), vec![long.as_str()], "write path=value"),
+    ] {
+        let message = refusal(manifest.as_bytes(), &overrides);
+        assert!(message.len() < 16 << 10 && message.contains(words), "{words}: {} bytes", message.len());
+    }
+}
