@@ -25,7 +25,7 @@ pub use lifecycle::{Gang, GangSystem, KeepPods, PodFailurePolicy};
 pub use manifest::{MAX_MANIFEST_BYTES, load};
 pub use recovery::{Checkpoint, Recovery};
 pub use settings::{Axis, ChunkSettings, OffloadSettings, Settings};
-pub use size::Size;
+pub use size::{Size, quantity};
 pub use spec::{
     Chunks, Device, Gpu, IoPool, Layout, Offload, OffloadDevice, Precision, ProcessGroup, Resources, Role,
     Runtime, TrainingJob, TrainingJobSpec,

@@ -1,10 +1,11 @@
 //! The parts of a spec that keep its state alive. They may change while the job runs.
 
-use schemars::JsonSchema;
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::rules;
+use crate::template::any_object;
 
 /// How the job outlives crashes and lost pods.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -49,7 +50,7 @@ pub struct Checkpoint {
     pub uri: String,
     /// The volume source that the first folder of the uri stands for. All pods must share it.
     #[serde(default, skip_serializing_if = "Map::is_empty")]
-    #[schemars(schema_with = "crate::template::any_object")]
+    #[schemars(schema_with = "volume")]
     pub volume: Map<String, Value>,
     /// The steps between two checkpoints.
     #[serde(default = "hundred")]
@@ -59,6 +60,16 @@ pub struct Checkpoint {
     #[serde(default = "two")]
     #[schemars(range(min = 1, max = 1_000_000))]
     pub keep: u32,
+}
+
+/// A rule can read only what the schema names.
+fn volume(generator: &mut SchemaGenerator) -> Schema {
+    let mut source = any_object(generator);
+    source.insert("description".into(), "It is refused, because it goes with its pod.".into());
+    json_schema!({
+        "type": "object", "x-kubernetes-preserve-unknown-fields": true,
+        "properties": {"emptyDir": source, "ephemeral": source},
+    })
 }
 
 fn hundred() -> u32 {

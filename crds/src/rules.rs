@@ -145,6 +145,11 @@ pub(crate) fn checkpoint() -> Value {
             "!has(self.volume) || self.uri.matches('^/[^/]')",
             "with a volume, uri must be a folder such as /checkpoints/gpt2, in which /checkpoints is the volume"
         ),
+        rule(
+            "!has(self.volume) || !has(self.volume.emptyDir) && !has(self.volume.ephemeral)",
+            "an emptyDir or ephemeral volume goes with its pod, and the checkpoints with it: use a \
+             persistentVolumeClaim that all pods share, or an s3:// uri"
+        ),
     ])
 }
 

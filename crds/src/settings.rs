@@ -3,7 +3,9 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{Device, Error, Layout, OffloadDevice, Precision, Problem, Role, Size, TrainingJobSpec};
+use crate::{
+    Device, Error, Layout, OffloadDevice, Precision, Problem, Role, Size, TrainingJobSpec, quantity,
+};
 
 /// A spec without its template and runtime: the JSON of `shardkeep sidecar --settings`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -75,17 +77,21 @@ impl Settings {
     }
 }
 
-/// A quantity that is Kubernetes' to check. One that is zero, or in a spelling that sizes lack, counts as no limit.
-fn limit(quantity: &Value) -> Option<u64> {
-    Size::deserialize(quantity).ok()?.bytes().ok()?.filter(|&bytes| bytes > 0)
-}
-
 impl TrainingJobSpec {
-    /// Works out the sizes. This succeeds for any spec that [`crate::load`] or the API server accepted.
+    /// Works out the sizes. This succeeds for any spec that [`crate::load`] accepted.
     pub fn settings(&self) -> Result<Settings, Error> {
         let invalid =
             |field: &str, message| Error::Invalid(vec![Problem { field: field.to_owned(), message }]);
         let bytes = |field, size: &Size| size.bytes().map_err(|message| invalid(field, message));
+        // As in Kubernetes, a limit of zero is none.
+        let limit = |field, given: Option<&Value>| match given.map(|given| quantity(given).ok_or(given)) {
+            Some(Err(given)) => Err(invalid(field, format!("{given} is not a quantity such as 2Gi or 2e9"))),
+            amount => {
+                Ok(amount.and_then(Result::ok).map(|bytes| bytes.ceil() as u64).filter(|&bytes| bytes > 0))
+            }
+        };
+        let disk = self.offload.volume.get("emptyDir").and_then(|folder| folder.get("sizeLimit"));
+        let memory = self.runtime.resources.as_ref().and_then(|all| all.limits.get("memory"));
 
         let world = self.replicas.saturating_mul(self.ranks_per_pod);
         let given = self.process_groups.iter().filter_map(|group| group.size).fold(1, u32::saturating_mul);
@@ -110,16 +116,16 @@ impl TrainingJobSpec {
                 size_bytes: bytes("spec.chunks.size", &self.chunks.size)?,
                 cache_bytes: bytes("spec.chunks.cacheSize", &self.chunks.cache_size)?,
                 layout: self.chunks.layout,
-                reduce_in_fp32: self.chunks.reduce_in_fp32,
+                reduce_in_fp32: self.chunks.reduce_in_fp32.unwrap_or(self.device == Device::Cuda),
             },
             offload: OffloadSettings {
                 device: self.offload.device,
                 parameters: self.offload.parameters,
-                limit_bytes: self.offload.volume.get("emptyDir").and_then(|dir| limit(dir.get("sizeLimit")?)),
+                limit_bytes: limit("spec.offload.volume.emptyDir.sizeLimit", disk)?,
                 slots: self.io_pool.size,
                 buffer_bytes: bytes("spec.ioPool.bufferSize", &self.io_pool.buffer_size)?,
             },
-            memory_bytes: self.runtime.resources.as_ref().and_then(|all| limit(all.limits.get("memory")?)),
+            memory_bytes: limit("spec.runtime.resources.limits.memory", memory)?,
             axes,
         })
     }

@@ -4,11 +4,12 @@ use std::borrow::Cow;
 
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 /// The quantities that make sense as bytes: no sign, and no `m`, which means thousandths.
-pub(crate) const PATTERN: &str = "^[0-9]+([.][0-9]+)?([kMGTP]|[KMGTP]i)?$";
+pub(crate) const PATTERN: &str = "^[0-9]+([.][0-9]+)?([kMGTP]|[KMGTP]i|[eE][+]?[0-9]{1,2})?$";
 
-/// Short enough that no digits overflow 128 bits, whatever the suffix.
+/// The API server needs a bound to price the rules.
 const MAX_LEN: usize = 20;
 
 /// `auto`, a number of bytes, or a quantity such as `32Mi`.
@@ -41,16 +42,21 @@ impl Size {
 }
 
 fn parse(text: &str) -> Option<u64> {
-    let number = text.trim_end_matches(char::is_alphabetic);
-    let suffix = text.strip_prefix(number)?;
-    let power = |suffixes: [&str; 6]| (0..).zip(suffixes).find(|(_, s)| *s == suffix).map(|(power, _)| power);
-    let unit = power(["", "k", "M", "G", "T", "P"])
-        .map(|power| 1000u128.pow(power))
-        .or_else(|| power(["", "Ki", "Mi", "Gi", "Ti", "Pi"]).map(|power| 1024u128.pow(power)))?;
-    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
-    let digits: u128 = format!("{whole}{fraction}").parse().ok()?;
-    let scale = 10u128.checked_pow(fraction.len().try_into().ok()?)?;
-    Some(digits.checked_mul(unit)?.div_ceil(scale).try_into().unwrap_or(u64::MAX))
+    quantity(&text.into()).filter(|_| !text.ends_with('m')).map(|bytes| bytes.ceil() as u64)
+}
+
+/// The amount of a Kubernetes quantity in any spelling, such as `2Gi`, `500m`, `2e9` or a plain number.
+pub fn quantity(value: &Value) -> Option<f64> {
+    let Some(text) = value.as_str() else { return value.as_f64().filter(|amount| *amount >= 0.0) };
+    let mut binary = ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"].into_iter().zip(1..);
+    let mut decimal = ["n", "u", "m", "", "k", "M", "G", "T", "P", "E"].into_iter().zip((-9..).step_by(3));
+    let amount = binary
+        .find_map(|(unit, power)| Some(text.strip_suffix(unit)?.parse::<f64>().ok()? * 1024f64.powi(power)))
+        // As text, since 1.1 * 1e9 is not a whole number.
+        .or_else(|| {
+            decimal.find_map(|(unit, power)| format!("{}e{power}", text.strip_suffix(unit)?).parse().ok())
+        });
+    amount.or(text.parse().ok()).filter(|amount| amount.is_finite() && *amount >= 0.0)
 }
 
 impl JsonSchema for Size {
@@ -83,7 +89,7 @@ mod tests {
 
     #[test]
     fn other_text_is_refused() {
-        for text in ["", "Mi", "32MB", "32m", "-1", "1.2.3", "3é"] {
+        for text in ["", "Mi", "32MB", "32m", "-1", "1.2.3", "3é", "inf", "e9"] {
             assert_eq!(parse(text), None, "{text}");
         }
     }

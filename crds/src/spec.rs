@@ -200,8 +200,10 @@ pub struct Chunks {
     pub cache_size: Size,
     /// sharded: every rank keeps a part of each chunk. owner: one rank keeps it whole.
     pub layout: Layout,
-    /// Whether 16-bit gradients are summed in fp32.
-    pub reduce_in_fp32: bool,
+    /// Whether 16-bit gradients are summed in fp32. The default is true with device: cuda, and false on the CPU.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "bool")]
+    pub reduce_in_fp32: Option<bool>,
 }
 
 /// Who keeps a chunk.

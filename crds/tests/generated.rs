@@ -12,7 +12,7 @@ const PATHS: [&str; 2] = ["trainingjobs.yaml", "../charts/shardkeep/files/traini
 const UPDATE: &str = "UPDATE_CRD=1 cargo test -p shardkeep-crds --test generated";
 
 /// Kubernetes documents what is inside these.
-const OPAQUE: [&str; 3] = ["template", "runtime.env", "runtime.resources"];
+const OPAQUE: [&str; 4] = ["template", "checkpoint.volume", "runtime.env", "runtime.resources"];
 
 fn assert_current(path: &str, text: &str) {
     if env::var_os("UPDATE_CRD").is_some() {

@@ -168,3 +168,28 @@ fn an_error_is_short_however_long_the_mistake() {
         assert!(message.len() < 16 << 10 && message.contains(words), "{words}: {} bytes", message.len());
     }
 }
+
+#[test]
+fn a_limit_holds_in_every_spelling_and_a_misspelt_one_is_refused() {
+    for text in ["2e9", "'2e9'", "'2E+9'", "'+2G'", ".002T", "2000000000000m", "1953125Ki", "1999999999.5"] {
+        let found = settings(&[
+            &format!("runtime.resources.limits.memory={text}"),
+            &format!("offload={{device: nvme, volume: {{emptyDir: {{sizeLimit: {text}}}}}}}"),
+        ]);
+        assert_eq!([found.memory_bytes, found.offload.limit_bytes], [Some(2_000_000_000); 2], "{text}");
+    }
+    let chunks = settings(&["chunks={size: '2e6', cacheSize: 1.1G}"]).chunks;
+    assert_eq!((chunks.size_bytes, chunks.cache_bytes), (Some(2_000_000), Some(1_100_000_000)));
+    assert!(refusal(JOB.as_bytes(), &["runtime.resources.limits.memory=2GB"]).contains("not a quantity"));
+}
+
+#[test]
+fn gpus_sum_gradients_in_fp32_unless_told_not_to() {
+    for (overrides, is_wide) in [
+        (&["device=cuda"][..], true),
+        (&["device=cuda", "chunks.reduceInFp32=false"], false),
+        (&["chunks.reduceInFp32=true"], true),
+    ] {
+        assert_eq!(settings(overrides).chunks.reduce_in_fp32, is_wide, "{overrides:?}");
+    }
+}

@@ -65,7 +65,9 @@
 - {name: gpt2.small, says: [metadata.name, "letters, digits and '-'"]}
 - {name: 7b, says: [metadata.name, starting with a letter]}
 - {spec: {checkpoint: {uri: "gs://bucket/gpt2"}}, says: [spec.checkpoint, "s3://BUCKET/PREFIX"]}
-- {spec: {checkpoint: {uri: gpt2, volume: {emptyDir: {}}}}, says: [spec.checkpoint, /checkpoints/gpt2]}
+- {spec: {checkpoint: {uri: gpt2, volume: {nfs: {}}}}, says: [spec.checkpoint, /checkpoints/gpt2]}
+- {spec: {checkpoint: {uri: /a/b, volume: {emptyDir: {}}}}, says: [spec.checkpoint, goes with its pod]}
+- {spec: {checkpoint: {uri: /a/b, volume: {ephemeral: {}}}}, says: [spec.checkpoint, goes with its pod]}
 - {spec: {checkpoint: {uri: /a/b, keep: 0}}, says: [spec.checkpoint.keep]}
 - {spec: {recovery: {peerCopies: -1}}, says: [spec.recovery.peerCopies]}
 - {spec: {gang: {system: kueue}}, says: [spec.gang, name a LocalQueue]}

@@ -29,11 +29,12 @@ def test_good_specs_are_accepted_and_defaulted(namespace):
         "apply", CHECK, "--output=json", "--filename", ROOT / "examples/gpt2/job.yaml"
     )
     spec = json.loads(example)["spec"]
-    assert spec["chunks"] == {"size": "auto", "cacheSize": "auto", "layout": "sharded", "reduceInFp32": False}
+    assert spec["chunks"] == {"size": "auto", "cacheSize": "auto", "layout": "sharded"}
     assert spec["processGroups"] == [{"name": "data", "role": "shard"}]
     axes = [{"name": "a", "role": "replicate", "size": 2}, {"name": "b"}, {"name": "c", "size": 2}]
     for spec in [
         {"chunks": {"size": 256, "cacheSize": 0}},
+        {"chunks": {"size": "2e6", "cacheSize": "2e9"}},
         {"chunks": {"size": "2Gi", "cacheSize": "1.5Ti"}},
         {"replicas": 1024, "ranksPerPod": 16, "processGroups": axes},
     ]:

@@ -42,10 +42,17 @@ pub(super) fn mount(
         append(&mut spec["volumes"], [volume]);
         Some(json!({"name": VOLUME, "mountPath": MOUNT_PATH}))
     };
+    let goes_with_pod = |mount: &Value| {
+        let mut named =
+            spec["volumes"].as_array().into_iter().flatten().filter(|volume| volume["name"] == mount["name"]);
+        named.any(|volume| ["emptyDir", "ephemeral"].iter().any(|source| volume[source].is_object()))
+    };
     // A job that has trained goes on without, and its status says that checkpoints fail.
-    if mount.is_none() && job.status.as_ref().is_none_or(|status| status.roster.generation == 0) {
+    if mount.as_ref().is_none_or(goes_with_pod)
+        && job.status.as_ref().is_none_or(|status| status.roster.generation == 0)
+    {
         return Err(format!(
-            "no volume of the trainer has {uri}, so checkpoints would go with the pod; set checkpoint.volume"
+            "{uri} is in no volume that outlives the pod, so checkpoints would go with it; set checkpoint.volume"
         ));
     }
     append(&mut sidecar["volumeMounts"], mount);

@@ -111,6 +111,9 @@ fn a_checkpoint_folder_needs_a_volume_which_may_be_the_trainers() {
         .insert("volumeMounts".into(), mounts.clone());
     let pod = pod_for(&world.job, 0, 1).unwrap();
     assert_eq!(pod["spec"]["initContainers"][1]["volumeMounts"].as_array().unwrap().last(), Some(&mounts[1]));
+    let volumes = json!([{"name": "data", "emptyDir": {}}]);
+    world.job.spec.template.as_mut().unwrap().spec.rest.insert("volumes".into(), volumes);
+    assert_holds(&pod_for(&world.job, 0, 1).unwrap_err(), &["no volume that outlives the pod"]);
 }
 
 #[test]
