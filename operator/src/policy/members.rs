@@ -5,7 +5,7 @@ use shardkeep_crds::{RosterStatus, TrainingJob, TrainingJobStatus};
 use shardkeep_pod::reason::{
     INTERRUPTED, POD_FAILURE_POLICY, RUNTIME_FAILED, STATE_LOST, STOPPED, TRAINER_FAILED,
 };
-use shardkeep_pod::{Breakdowns, Failure};
+use shardkeep_pod::{Breakdowns, Failure, Loss};
 
 use super::ending::outcome;
 use super::reason::POD_FAILED;
@@ -14,13 +14,6 @@ use crate::view::{Cause, Exit, PodView, State};
 
 /// How long after its grace period a deleted pod may still be stopping, before its node is taken for dead.
 const DELETION_SLACK: SignedDuration = SignedDuration::from_secs(30);
-
-/// What has become of a pod.
-struct Loss {
-    what: String,
-    /// If it is the job's own fault, the reason to fail with. Only those use the restart budget.
-    fault: Option<&'static str>,
-}
 
 /// How many pods the spec asks for.
 pub fn wanted(job: &TrainingJob) -> usize {
@@ -94,7 +87,7 @@ fn is_spent(job: &TrainingJob, observed: &Observed, roster: &RosterStatus, is_qu
 fn charge(
     job: &TrainingJob,
     status: &mut TrainingJobStatus,
-    Loss { what, fault }: &Loss,
+    loss @ Loss { what, fault }: &Loss,
     counts: bool,
 ) -> Result<(), Failure> {
     let (roster, step) = (&mut status.roster, status.step);
@@ -105,16 +98,10 @@ fn charge(
         let fix = "set recovery.peerCopies or checkpoint to outlive a lost pod";
         return Err(Failure::new(STATE_LOST, format!("a share of the model is gone ({fix}): {what}")));
     }
-    if let Some(reason) = fault.filter(|_| counts) {
-        let breakdowns =
-            Breakdowns { step: roster.breakdown_step, count: roster.breakdowns }.and_one_at(step);
+    if counts {
+        let mut breakdowns = Breakdowns { step: roster.breakdown_step, count: roster.breakdowns };
+        breakdowns.charge(loss, step, job.spec.recovery.max_restarts)?;
         (roster.breakdown_step, roster.breakdowns) = (breakdowns.step, breakdowns.count);
-        if breakdowns.count > job.spec.recovery.max_restarts {
-            return Err(Failure::new(
-                reason,
-                format!("recovery.maxRestarts is used up at step {step}: {what}"),
-            ));
-        }
     }
     if roster.is_live {
         status.last_restart = Some(what.clone());
@@ -140,13 +127,13 @@ fn loss(job: &TrainingJob, pod: &PodView, is_enrolled: bool, now: Timestamp) -> 
             (format!("the trainer container of pod {name} {exit}{fix}"), Some(reason))
         }
         _ if ended.as_ref().is_some_and(|ended| ended.reason == INTERRUPTED) => {
-            (format!("pod {name} was told to stop"), None)
+            return Some(Loss::of(name, &ended?));
         }
         (_, State::Ended(exit), _) if exit.code != 0 || !is_enrolled => {
             let fix = memory_fix(exit, "spec.runtime.resources.limits.memory");
             (format!("the sidecar of pod {name} {exit}{fix}"), Some(RUNTIME_FAILED))
         }
-        _ => (format!("pod {name} ended: {}", ended?.message), Some(RUNTIME_FAILED)),
+        _ => return Some(Loss::of(name, &ended?)),
     };
     Some(Loss { what, fault })
 }

@@ -8,11 +8,13 @@
 //!
 //! Pods outlive operator upgrades, so a field may be added here, with a default, but never changed.
 
+mod loss;
 mod text;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
+pub use loss::{Breakdowns, Loss};
 use serde::{Deserialize, Serialize};
 pub use text::shorten;
 
@@ -162,25 +164,6 @@ impl Failure {
     /// Whether it is the end of the job, and not only of one pod.
     pub fn ends_job(&self) -> bool {
         ![reason::INTERRUPTED, reason::POD_LOST, reason::STOPPED].contains(&self.reason.as_str())
-    }
-}
-
-/// Counts the pods that have broken down since their job last got further. A sidecar cannot: it may be one of them.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Breakdowns {
-    /// The highest step at which one has.
-    pub step: u64,
-    /// How many have since that step was reached.
-    pub count: u32,
-}
-
-impl Breakdowns {
-    /// With one more at `step`.
-    pub fn and_one_at(self, step: u64) -> Self {
-        Self {
-            step: self.step.max(step),
-            count: if step > self.step { 1 } else { self.count.saturating_add(1) },
-        }
     }
 }
 

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use containers::Containers;
 use pods::{Pods, Process};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use shardkeep_pod::{Breakdowns, Failure, Outcome, reason};
+use shardkeep_pod::{Breakdowns, Failure, Loss, Outcome, reason};
 use signal_hook::consts::SIGPIPE;
 
 use crate::events::{Events, signal_name};
@@ -127,12 +127,11 @@ fn supervise(
                 Consequence::Replace(Outcome { progress, failure }) if goes_on => {
                     pods.past.learn(&progress);
                     // Pods that go together are one breakdown.
-                    let is_first = deadline.is_none();
-                    if is_first && failure.is_some_and(|failure| failure.reason == reason::POD_LOST) {
-                        breakdowns = breakdowns.and_one_at(pods.past.step);
-                    }
-                    if breakdowns.count > pods.policy.max_restarts {
-                        outcomes.push((pod, gave_up(pod, breakdowns)));
+                    let loss = failure.filter(|_| deadline.is_none()).map(|end| Loss::of(pod, &end));
+                    let (step, max_restarts) = (pods.past.step, pods.policy.max_restarts);
+                    if let Some(Err(failure)) = loss.map(|loss| breakdowns.charge(&loss, step, max_restarts))
+                    {
+                        outcomes.push((pod, Outcome { progress, failure: Some(failure) }));
                         pods.stop_launchers();
                     } else {
                         pods.start_sidecar(pod, events)?;
@@ -187,15 +186,6 @@ fn consequence(
         (Process::Sidecar, ..) => format!("the sidecar of pod {pod} {exit} as it started"),
     };
     Consequence::End(failed(reason::RUNTIME_FAILED, message))
-}
-
-fn gave_up(pod: usize, Breakdowns { step, count }: Breakdowns) -> Outcome {
-    let message = format!(
-        "the sidecar of pod {pod} has died, and recovery.maxRestarts allows no more than {} such losses at step {step} \
-         or later without progress; it may lack memory",
-        count - 1
-    );
-    failed(reason::STATE_LOST, message)
 }
 
 fn failed(reason: &str, message: String) -> Outcome {

@@ -164,7 +164,9 @@ impl<'a> Pods<'a> {
     /// Notes that `pid` has exited, and says what it was, unless it was an orphan.
     pub fn exited(&mut self, pid: Pid) -> Option<(usize, Process)> {
         // As in a container, a launcher's trainers end with it.
-        self.running.remove(&pid).inspect(|_| _ = kill_process_group(pid, Signal::KILL))
+        let known = self.running.remove(&pid)?;
+        _ = kill_process_group(pid, Signal::KILL);
+        Some(known)
     }
 
     /// What the process has written, if it is a launcher.
