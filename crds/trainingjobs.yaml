@@ -74,6 +74,15 @@ spec:
                     description: >-
                       The volume source that the first folder of the uri stands for. All pods must
                       share it.
+                    properties:
+                      emptyDir:
+                        description: It is refused, because it goes with its pod.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                      ephemeral:
+                        description: It is refused, because it goes with its pod.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                 required:
@@ -86,11 +95,12 @@ spec:
                     with a volume, uri must be a folder such as /checkpoints/gpt2, in which
                     /checkpoints is the volume
                   rule: "!has(self.volume) || self.uri.matches('^/[^/]')"
+                - message: "an emptyDir or ephemeral volume goes with its pod, and the checkpoints with it: use a persistentVolumeClaim that all pods share, or an s3:// uri"
+                  rule: "!has(self.volume) || !has(self.volume.emptyDir) && !has(self.volume.ephemeral)"
               chunks:
                 default:
                   cacheSize: auto
                   layout: sharded
-                  reduceInFp32: false
                   size: auto
                 description: How parameters are packed, spread and cached.
                 properties:
@@ -108,7 +118,7 @@ spec:
                     - message: >-
                         must be auto, a number of bytes, or a quantity such as 32Mi (Ki, Mi, Gi, Ti, k,
                         M, G, T; no B)
-                      rule: "self == string(self) ? self == 'auto' || self.matches('^[0-9.]+m$') || self.matches('^[0-9]+([.][0-9]+)?([kMGTP]|[KMGTP]i)?$') : self >= 0"
+                      rule: "self == string(self) ? self == 'auto' || self.matches('^[0-9.]+m$') || self.matches('^[0-9]+([.][0-9]+)?([kMGTP]|[KMGTP]i|[eE][+]?[0-9]{1,2})?$') : self >= 0"
                   layout:
                     default: sharded
                     description: "sharded: every rank keeps a part of each chunk. owner: one rank keeps it whole."
@@ -117,8 +127,7 @@ spec:
                     - owner
                     type: string
                   reduceInFp32:
-                    default: false
-                    description: Whether 16-bit gradients are summed in fp32.
+                    description: "Whether 16-bit gradients are summed in fp32. The default is true with device: cuda, and false on the CPU."
                     type: boolean
                   size:
                     default: auto
@@ -134,9 +143,9 @@ spec:
                     - message: >-
                         must be auto, a number of bytes, or a quantity such as 32Mi (Ki, Mi, Gi, Ti, k,
                         M, G, T; no B)
-                      rule: "self == string(self) ? self == 'auto' || self.matches('^[0-9.]+m$') || self.matches('^[0-9]+([.][0-9]+)?([kMGTP]|[KMGTP]i)?$') : self >= 0"
+                      rule: "self == string(self) ? self == 'auto' || self.matches('^[0-9.]+m$') || self.matches('^[0-9]+([.][0-9]+)?([kMGTP]|[KMGTP]i|[eE][+]?[0-9]{1,2})?$') : self >= 0"
                     - message: must be from 256 bytes to 2Gi, as in 32Mi, or auto
-                      rule: "self == string(self) ? !self.matches('^[0-9]+([.][0-9]+)?([kMGTP]|[KMGTP]i)?$') || !quantity(self).isLessThan(quantity('256')) && !quantity(self).isGreaterThan(quantity('2147483648')) : self < 0 || self >= 256 && self <= 2147483648"
+                      rule: "self == string(self) ? !self.matches('^[0-9]+([.][0-9]+)?([kMGTP]|[KMGTP]i|[eE][+]?[0-9]{1,2})?$') || !quantity(self).isLessThan(quantity('256')) && !quantity(self).isGreaterThan(quantity('2147483648')) : self < 0 || self >= 256 && self <= 2147483648"
                 type: object
               device:
                 default: cpu
@@ -201,9 +210,9 @@ spec:
                     - message: >-
                         must be auto, a number of bytes, or a quantity such as 32Mi (Ki, Mi, Gi, Ti, k,
                         M, G, T; no B)
-                      rule: "self == string(self) ? self == 'auto' || self.matches('^[0-9.]+m$') || self.matches('^[0-9]+([.][0-9]+)?([kMGTP]|[KMGTP]i)?$') : self >= 0"
+                      rule: "self == string(self) ? self == 'auto' || self.matches('^[0-9.]+m$') || self.matches('^[0-9]+([.][0-9]+)?([kMGTP]|[KMGTP]i|[eE][+]?[0-9]{1,2})?$') : self >= 0"
                     - message: must be from 1 byte to 1Gi, as in 8Mi
-                      rule: "self == string(self) ? !self.matches('^[0-9]+([.][0-9]+)?([kMGTP]|[KMGTP]i)?$') || !quantity(self).isLessThan(quantity('1')) && !quantity(self).isGreaterThan(quantity('1073741824')) : self < 0 || self >= 1 && self <= 1073741824"
+                      rule: "self == string(self) ? !self.matches('^[0-9]+([.][0-9]+)?([kMGTP]|[KMGTP]i|[eE][+]?[0-9]{1,2})?$') || !quantity(self).isLessThan(quantity('1')) && !quantity(self).isGreaterThan(quantity('1073741824')) : self < 0 || self >= 1 && self <= 1073741824"
                   size:
                     default: 4
                     description: The number of slots, per rank.
@@ -456,6 +465,14 @@ spec:
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                     type: object
+                  volumeMounts:
+                    description: >-
+                      Its mounts of the template's volumes, such as one with a private certificate
+                      authority.
+                    items:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    type: array
                 type: object
               startDeadlineSeconds:
                 description: >-
@@ -674,7 +691,7 @@ spec:
                 format: date-time
                 type: string
               conditions:
-                description: Running, Complete, Failed, Suspended and Checkpointed.
+                description: Running, Complete, Failed, Suspended, Checkpointed and Evictable.
                 items:
                   description: One fact about a job.
                   properties:
@@ -692,7 +709,7 @@ spec:
                       description: True or False.
                       type: string
                     type:
-                      description: Running, Complete, Failed, Suspended or Checkpointed.
+                      description: Running, Complete, Failed, Suspended, Checkpointed or Evictable.
                       type: string
                   required:
                   - lastTransitionTime
@@ -744,6 +761,11 @@ spec:
               roster:
                 description: The operator's own record of the pods.
                 properties:
+                  avoidedNodes:
+                    description: The nodes on which pods have broken down, which new pods avoid.
+                    items:
+                      type: string
+                    type: array
                   breakdownStep:
                     default: 0
                     description: The highest step at which one has.
@@ -776,10 +798,20 @@ spec:
                     default: false
                     description: Whether all of its trainers have been seen to run.
                     type: boolean
+                  image:
+                    description: The runtime's image in this set of pods, which replacements get too.
+                    nullable: true
+                    type: string
                   isLive:
                     default: false
                     description: Whether any of them may hold state.
                     type: boolean
+                  memoryBytes:
+                    default: 0
+                    description: The most memory that the first sidecar of this set has held.
+                    format: uint64
+                    minimum: 0.0
+                    type: integer
                   pods:
                     default: []
                     description: For each pod, the generation that it was made for, which ends its name.
@@ -789,12 +821,26 @@ spec:
                       type: integer
                     maxItems: 1024
                     type: array
+                  queue:
+                    description: The LocalQueue that the job's label named when this set was first made.
+                    nullable: true
+                    type: string
                   restarts:
                     default: 0
                     description: The restarts then.
                     format: uint32
                     minimum: 0.0
                     type: integer
+                  retries:
+                    default: 0
+                    description: How many replacements in a row have been lost before the job got further.
+                    format: uint32
+                    minimum: 0.0
+                    type: integer
+                  retryTime:
+                    description: Until when the next is held back.
+                    format: date-time
+                    type: string
                   step:
                     default: 0
                     description: The step when this generation began.

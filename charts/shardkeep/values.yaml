@@ -12,8 +12,8 @@ watchNamespaces: []
 
 # Gives each job a NetworkPolicy that lets in only its own pods, and the operator and metricsFrom to port 29401.
 networkPolicy:
-  enabled: false
-  metricsFrom: []
+  enabled: true
+  metricsFrom: [{namespaceSelector: {}}]
 
 # PodMonitors for the operator and the sidecars. They need the Prometheus Operator's CRDs.
 podMonitor:

@@ -75,6 +75,16 @@ impl Settings {
     pub fn world_size(&self) -> u32 {
         self.replicas.saturating_mul(self.ranks_per_pod)
     }
+
+    /// Whether each rank is sure to have one in another pod that differs from it only along axes of this role.
+    pub fn spans_pods(&self, role: Role) -> bool {
+        let (mut stride, mut reach) = (1, 0);
+        for axis in self.axes.iter().rev() {
+            reach += if axis.role == role { (axis.size - 1) * stride } else { 0 };
+            stride *= axis.size;
+        }
+        reach >= self.ranks_per_pod
+    }
 }
 
 impl TrainingJobSpec {

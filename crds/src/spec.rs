@@ -305,6 +305,10 @@ pub struct Runtime {
     /// Its environment.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub env: Vec<EnvVar>,
+    /// Its mounts of the template's volumes, such as one with a private certificate authority.
+    #[serde(default, rename = "volumeMounts", skip_serializing_if = "Vec::is_empty")]
+    #[schemars(schema_with = "crate::template::any_objects")]
+    pub volume_mounts: Vec<Value>,
     /// The image of the sidecar, launcher and Python package. The default is the operator's own.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(min = 1))]

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 pub struct TrainingJobStatus {
     /// The conditions in one word.
     pub phase: Phase,
-    /// Running, Complete, Failed, Suspended and Checkpointed.
+    /// Running, Complete, Failed, Suspended, Checkpointed and Evictable.
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
     /// When the job was first seen, or last resumed.
@@ -58,7 +58,7 @@ impl TrainingJobStatus {
 }
 
 /// Which pods a job has, and what they are told.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
 pub struct RosterStatus {
     /// Rises whenever a new set of pods is complete. It is 0 until the first is.
@@ -83,6 +83,23 @@ pub struct RosterStatus {
     pub breakdowns: u32,
     /// The highest step at which one has.
     pub breakdown_step: u64,
+    /// The nodes on which pods have broken down, which new pods avoid.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub avoided_nodes: Vec<String>,
+    /// How many replacements in a row have been lost before the job got further.
+    pub retries: u32,
+    /// Until when the next is held back.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "String", extend("format" = "date-time"))]
+    pub retry_time: Option<Time>,
+    /// The runtime's image in this set of pods, which replacements get too.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub image: Option<String>,
+    /// The LocalQueue that the job's label named when this set was first made.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub queue: Option<String>,
+    /// The most memory that the first sidecar of this set has held.
+    pub memory_bytes: u64,
 }
 
 /// Only the operator fills in a status.
@@ -120,7 +137,7 @@ impl Phase {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Condition {
-    /// Running, Complete, Failed, Suspended or Checkpointed.
+    /// Running, Complete, Failed, Suspended, Checkpointed or Evictable.
     #[serde(rename = "type")]
     pub type_: String,
     /// True or False.

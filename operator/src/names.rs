@@ -11,14 +11,22 @@ pub const JOB_LABEL: &str = "shardkeep.dev/job";
 pub const INDEX_LABEL: &str = "shardkeep.dev/pod-index";
 /// The generation of the roster that a pod was made for.
 pub const GENERATION_LABEL: &str = "shardkeep.dev/generation";
-/// Marks a pod whose kubelet restarts a trainer container that exits with [`KILLED`].
-pub const RESTARTS_ANNOTATION: &str = "shardkeep.dev/restarts-trainer";
+/// The exit code of a container that was killed, as for lack of memory.
 pub const KILLED: i32 = 137;
+/// Marks a pod whose grace period the operator has made long, so that it can save its state.
+pub const LONG_GRACE_ANNOTATION: &str = "shardkeep.dev/long-grace";
+/// Kubernetes' own default, for a pod that has nothing to save.
+pub const SHORT_GRACE_SECONDS: u32 = 30;
 /// Names the trainer's container.
 pub const TRAINER_ANNOTATION: &str = "shardkeep.dev/trainer";
 /// Changing it makes kubelet refresh the roster's volume at once, instead of within a minute or two.
 pub const ROSTER_ANNOTATION: &str = "shardkeep.dev/roster";
 
+/// Puts a pod in a LocalQueue. On a TrainingJob it stands for a `gang` of Kueue.
+pub const QUEUE_LABEL: &str = "kueue.x-k8s.io/queue-name";
+
+/// The init container that copies the runtime to the trainer.
+pub const INJECTOR: &str = "shardkeep-inject";
 /// The sidecar's container.
 pub const SIDECAR: &str = "shardkeep";
 /// The launcher and the Python package, in our image and, once injected, in the trainer's.

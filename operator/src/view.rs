@@ -9,19 +9,54 @@ use k8s_openapi::jiff::Timestamp;
 use kube::Resource;
 use kube::api::ObjectMeta;
 use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::Value;
+use shardkeep_crds::quantity;
 
 use crate::names::{
-    GENERATION_LABEL, GROUP_ANNOTATION, INDEX_LABEL, KILLED, RESTARTS_ANNOTATION, RETRIABLE_ANNOTATION,
-    ROSTER_ANNOTATION, SIDECAR, TRAINER_ANNOTATION,
+    GENERATION_LABEL, GROUP_ANNOTATION, INDEX_LABEL, INJECTOR, KILLED, LONG_GRACE_ANNOTATION,
+    RETRIABLE_ANNOTATION, ROSTER_ANNOTATION, SHORT_GRACE_SECONDS, SIDECAR, TRAINER_ANNOTATION,
 };
 
-/// A pod from the API server, without its spec.
+/// The reason of a [breakdown](PodView::breakdown) for which Kubernetes gives none.
+pub const UNEXPLAINED: &str = "Unknown";
+
+/// An object other than a pod that a job is seen to have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Owned {
+    Service,
+    NetworkPolicy,
+    Roster,
+    /// With its `minAvailable`.
+    DisruptionBudget(u32),
+}
+
+/// A pod from the API server, with little of its spec.
 #[derive(Clone, Debug, Deserialize, Resource)]
 #[resource(inherit = Pod)]
 pub struct WatchedPod {
     metadata: ObjectMeta,
     #[serde(default)]
+    spec: Spec,
+    #[serde(default)]
     status: PodStatus,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+struct Spec {
+    node_name: String,
+    containers: Vec<Container>,
+    init_containers: Vec<Container>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+struct Container {
+    name: String,
+    image: String,
+    resources: Value,
+    restart_policy_rules: Vec<IgnoredAny>,
 }
 
 /// One of a job's pods.
@@ -34,12 +69,18 @@ pub struct PodView {
     pub ip: Option<IpAddr>,
     /// The address of its node.
     pub node: String,
+    pub node_name: String,
+    /// The runtime's image.
+    pub image: Option<String>,
+    /// The bytes of memory that its sidecar requests, if that can be raised in place.
+    pub resizable_bytes: Option<u64>,
     pub ready: bool,
     /// The end of its grace period, once it is deleted.
     pub deleted: Option<Timestamp>,
-    /// Whether it was deleted with none, so that only a finalizer keeps it.
-    pub is_forced: bool,
-    /// Since when its node is known to be dead.
+    /// The length of that period. With none, only a finalizer keeps it.
+    pub grace_seconds: Option<i64>,
+    pub has_long_grace: bool,
+    /// Since when neither its node nor its sidecar has been heard from.
     pub silent_since: Option<Timestamp>,
     /// None of its containers will run again.
     pub stopped: bool,
@@ -54,6 +95,8 @@ pub struct PodView {
     pub obstacle: Option<Cause>,
     /// Why it failed as a whole: an eviction, or an init container.
     pub breakdown: Option<Cause>,
+    /// Why the cluster is taking it away, through no fault of its own.
+    pub disruption: Option<Cause>,
 }
 
 /// How far a container has come.
@@ -103,17 +146,21 @@ impl std::fmt::Display for Exit {
 
 impl PodView {
     /// `None` for a pod that the operator did not make.
-    pub fn of(WatchedPod { metadata, status }: &WatchedPod) -> Option<Self> {
+    pub fn of(WatchedPod { metadata, spec, status }: &WatchedPod) -> Option<Self> {
         let annotation = |key: &str| metadata.annotations.as_ref()?.get(key);
         let container = |name: &str| containers(status).find(|container| container.name == name);
         let label = |key: &str| metadata.labels.as_ref()?.get(key);
         let stopped = matches!(status.phase.as_deref(), Some("Succeeded" | "Failed"));
-        let is_restarted = annotation(RESTARTS_ANNOTATION).is_some() && !stopped;
-        let trainer =
-            match container(annotation(TRAINER_ANNOTATION)?).map(|trainer| state(trainer.state.as_ref())) {
-                Some(State::Ended(exit)) if exit.code == KILLED && is_restarted => State::Waiting,
-                state => state.unwrap_or_default(),
-            };
+        let specified =
+            |name: &str| spec.containers.iter().chain(&spec.init_containers).find(|one| one.name == name);
+        let trainer = annotation(TRAINER_ANNOTATION)?;
+        // An API server whose feature gate is off drops the rule in silence.
+        let is_restarted =
+            !stopped && specified(trainer).is_some_and(|one| !one.restart_policy_rules.is_empty());
+        let trainer = match container(trainer).map(|trainer| state(trainer.state.as_ref())) {
+            Some(State::Ended(exit)) if exit.code == KILLED && is_restarted => State::Waiting,
+            state => state.unwrap_or_default(),
+        };
         // A sidecar with no container is in the trainer's, whose launcher says how it ended.
         let hosted = if trainer == State::Running { State::Running } else { State::Waiting };
         Some(Self {
@@ -121,10 +168,17 @@ impl PodView {
             index: label(INDEX_LABEL)?.parse().ok()?,
             made_for: label(GENERATION_LABEL)?.parse().ok()?,
             node: text(&status.host_ip),
+            node_name: spec.node_name.clone(),
+            image: specified(INJECTOR).map(|injector| injector.image.clone()),
+            // A resize may not change a pod's class.
+            resizable_bytes: (specified(SIDECAR)
+                .filter(|_| status.qos_class.as_deref() == Some("Burstable")))
+            .map(|sidecar| quantity(&sidecar.resources["requests"]["memory"]).unwrap_or(0.0) as u64),
             ip: status.pod_ip.as_ref().and_then(|ip| ip.parse().ok()),
             ready: condition(status, "Ready", "True").is_some(),
             deleted: metadata.deletion_timestamp.as_ref().map(|at| at.0),
-            is_forced: metadata.deletion_grace_period_seconds == Some(0),
+            grace_seconds: metadata.deletion_grace_period_seconds,
+            has_long_grace: annotation(LONG_GRACE_ANNOTATION).is_some(),
             silent_since: silent_since(status),
             stopped,
             roster: annotation(ROSTER_ANNOTATION).cloned(),
@@ -134,7 +188,27 @@ impl PodView {
             sidecar: container(SIDECAR).map_or(hosted, first_life),
             obstacle: obstacle(status),
             breakdown: breakdown(status),
+            // The second is Kueue's.
+            disruption: (["DisruptionTarget", "TerminationTarget"].iter())
+                .find_map(|type_| condition(status, type_, "True"))
+                .map(|found| Cause::new(&text(&found.reason), text(&found.message))),
         })
+    }
+
+    /// Takes in whether the sidecar of a pod whose node is silent answers, and when it `last` did.
+    pub fn hear(&mut self, answers: bool, last: Option<Timestamp>) {
+        self.silent_since = self.silent_since.max(last).filter(|_| !answers);
+    }
+
+    /// Whether it is using up a grace period that was meant for saving state, with none left to save.
+    pub fn lingers(&self) -> bool {
+        let is_long = self.has_long_grace && self.grace_seconds > Some(SHORT_GRACE_SECONDS.into());
+        is_long && self.trainer != State::Running && !self.stopped
+    }
+
+    /// Whether it waits in a queue, such as Kueue's.
+    pub fn is_gated(&self) -> bool {
+        self.obstacle.as_ref().is_some_and(|obstacle| obstacle.reason == "SchedulingGated")
     }
 }
 
@@ -204,5 +278,10 @@ fn breakdown(status: &PodStatus) -> Option<Cause> {
                 _ => None,
             }
         });
-    Some(Cause::new("InitFailed", failed.unwrap_or_default()))
+    Some(
+        failed.map_or_else(
+            || Cause::new(UNEXPLAINED, "it had not started"),
+            |how| Cause::new("InitFailed", how),
+        ),
+    )
 }

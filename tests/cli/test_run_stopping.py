@@ -86,7 +86,7 @@ def test_a_killed_sidecar_or_launcher_is_replaced_and_its_trainers_are_ended(san
     sandbox.assert_clean()
 
 
-@pytest.mark.parametrize(("victim", "reason"), [("sidecar", "StateLost"), ("launch", "TrainerFailed")])
+@pytest.mark.parametrize(("victim", "reason"), [("sidecar", "RuntimeFailed"), ("launch", "TrainerFailed")])
 def test_past_the_budget_they_fail_the_job(sandbox, victim, reason):
     command = sandbox.start("run", "--set=replicas=2", "--set=recovery.maxRestarts=0", *python(WITH_DAEMON))
     sandbox.wait_for_ranks(2)

@@ -16,12 +16,16 @@ def advertised_gpus(namespace):
 
 @pytest.mark.usefixtures("advertised_gpus")
 def test_a_pod_with_the_device_plugins_gpus_reports_the_missing_driver(namespace):
-    namespace.apply(namespace.job("-c", "print('trained')", device="cuda", ranksPerPod=2))
+    namespace.apply(
+        namespace.job("-c", "print('trained')", device="cuda", ranksPerPod=2, recovery={"maxRestarts": 1})
+    )
     failed = namespace.wait_for_end("Failed")
     assert failed["reason"] == "NoGpu"
-    assert failed["message"].startswith("device: cuda needs the NVIDIA driver")
+    assert "device: cuda needs the NVIDIA driver" in failed["message"]
 
     [pod] = namespace.pods()
+    [first_node] = namespace.status()["roster"]["avoidedNodes"]
+    assert pod["spec"]["nodeName"] != first_node
     [trainer] = pod["spec"]["containers"]
     assert trainer["resources"]["limits"] == {"nvidia.com/gpu": "2"}
     assert [container["name"] for container in pod["spec"]["initContainers"]] == ["shardkeep-inject"]

@@ -110,10 +110,10 @@ def test_a_quiet_job_causes_no_writes_and_outlives_the_chart(namespace, operator
 
     try:
         operator.cluster.helm("uninstall", "shardkeep", "--namespace=shardkeep", "--wait")
-        operator.install(f"--set=watchNamespaces={{{namespace.name}}},networkPolicy.enabled=true")
+        operator.install(f"--set=watchNamespaces={{{namespace.name}}},networkPolicy.metricsFrom=null")
         namespace.apply(namespace.job("-V", name="fenced"))
         namespace.wait_for_end("Complete", "fenced")
-        assert len(namespace.get("networkpolicies")["items"]) == 1
+        assert len(namespace.get("networkpolicies")["items"]) == 2
     finally:
         operator.install()
     operator.leader()

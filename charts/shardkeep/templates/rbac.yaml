@@ -16,16 +16,19 @@ metadata:
 rules:
   - {apiGroups: [shardkeep.dev], resources: [trainingjobs], verbs: [list, watch, delete]}
   - {apiGroups: [shardkeep.dev], resources: [trainingjobs/status], verbs: [update]}
+  - {apiGroups: [shardkeep.dev], resources: [trainingjobs/finalizers], verbs: [update]}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch, create, patch, delete]}
+  - {apiGroups: [""], resources: [pods/resize], verbs: [patch]}
   - {apiGroups: [""], resources: [services], verbs: [get, list, watch, create]}
-  - {apiGroups: [""], resources: [configmaps], verbs: [create, patch]}
+  - {apiGroups: [""], resources: [configmaps], verbs: [list, watch, create, patch]}
+  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch, create, patch]}
   - {apiGroups: [""], resources: [secrets], verbs: [create]}
   - {apiGroups: [""], resources: [events], verbs: [list]}
   - {apiGroups: [events.k8s.io], resources: [events], verbs: [create, patch]}
   - {apiGroups: [resource.k8s.io], resources: [resourceclaimtemplates], verbs: [create]}
   - {apiGroups: [scheduling.volcano.sh, scheduling.x-k8s.io], resources: [podgroups], verbs: [create, delete]}
   {{- if .Values.networkPolicy.enabled }}
-  - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [create]}
+  - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list, watch, create]}
   {{- end }}
 {{- range .Values.watchNamespaces | default (list "") }}
 ---
@@ -50,6 +53,8 @@ metadata:
 rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [{{ include "shardkeep.name" . }}], verbs: [get, patch]}
+  - {apiGroups: [""], resources: [secrets], verbs: [create]}
+  - {apiGroups: [""], resources: [secrets], resourceNames: [{{ include "shardkeep.name" . }}-key], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -1,5 +1,6 @@
 //! What all of a job's objects are made with.
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::{Resource, ResourceExt};
 use serde_json::{Value, json};
 use shardkeep_crds::TrainingJob;
@@ -17,11 +18,14 @@ pub fn shared_name(job: &TrainingJob) -> String {
 }
 
 pub(super) fn metadata(job: &TrainingJob, name: &str) -> Value {
+    let owner = job
+        .controller_owner_ref(&())
+        .map(|owner| OwnerReference { block_owner_deletion: Some(true), ..owner });
     json!({
         "name": name,
         "namespace": job.namespace(),
         "labels": {JOB_LABEL: job.name_any()},
-        "ownerReferences": Vec::from_iter(job.controller_owner_ref(&())),
+        "ownerReferences": Vec::from_iter(owner),
     })
 }
 

@@ -5,7 +5,14 @@ use serde_json::{Value, json};
 use shardkeep_crds::{Gang, GangSystem, PodMetadata, RosterStatus, TrainingJob};
 
 use super::common::metadata;
-use crate::names::{GROUP_ANNOTATION, RETRIABLE_ANNOTATION};
+use super::resources;
+use crate::names::{GROUP_ANNOTATION, INDEX_LABEL, QUEUE_LABEL, RETRIABLE_ANNOTATION};
+
+/// That of the spec, else the one that the job's label for Kueue asked for.
+pub fn gang(job: &TrainingJob) -> Option<Gang> {
+    let labelled = job.status.as_ref().and_then(|status| status.roster.queue.clone());
+    job.spec.gang.clone().or(labelled.map(|queue| Gang { system: GangSystem::Kueue, queue: Some(queue) }))
+}
 
 /// A group's size is fixed, so each set of pods has its own. The job's name might be too long for a label.
 pub fn group_name(job: &TrainingJob, roster: &RosterStatus) -> String {
@@ -32,6 +39,10 @@ pub fn pod_group(job: &TrainingJob, roster: &RosterStatus) -> Option<Value> {
             spec[field] = value;
         }
     }
+    let needs = resources::of_pod(job)
+        .into_iter()
+        .map(|(name, amount)| (name, format!("{}m", (amount * 1000.0).round() * roster.pods.len() as f64)));
+    spec["minResources"] = needs.collect();
     let metadata = metadata(job, &group_name(job, roster));
     Some(json!({"apiVersion": group_api(job)?, "kind": "PodGroup", "metadata": metadata, "spec": spec}))
 }
@@ -39,13 +50,15 @@ pub fn pod_group(job: &TrainingJob, roster: &RosterStatus) -> Option<Value> {
 /// Makes a pod a member.
 pub(super) fn enlist(job: &TrainingJob, roster: &RosterStatus, pod: &mut PodMetadata, spec: &mut Value) {
     pod.annotations.retain(|key, _| ![GROUP_ANNOTATION, RETRIABLE_ANNOTATION].contains(&key.as_str()));
-    let Some(Gang { system, queue }) = &job.spec.gang else { return };
+    let Some(Gang { system, queue }) = &gang(job) else { return };
     let group = group_name(job, roster);
     pod.annotations.insert(GROUP_ANNOTATION.into(), group.clone());
     let scheduler = match system {
         GangSystem::Kueue => {
-            pod.labels.insert("kueue.x-k8s.io/queue-name".into(), queue.clone().unwrap_or_default());
+            pod.labels.insert(QUEUE_LABEL.into(), queue.clone().unwrap_or_default());
             pod.labels.insert("kueue.x-k8s.io/pod-group-name".into(), group);
+            let index = pod.labels.get(INDEX_LABEL).cloned().unwrap_or_default();
+            pod.labels.insert("kueue.x-k8s.io/pod-group-pod-index".into(), index);
             pod.annotations
                 .insert("kueue.x-k8s.io/pod-group-total-count".into(), roster.pods.len().to_string());
             return;

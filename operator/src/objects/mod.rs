@@ -4,20 +4,25 @@ mod checkpoint;
 mod common;
 mod gang;
 mod gpu;
+mod placement;
 mod pod;
+mod resources;
 
 use std::net::SocketAddr;
 
+use hmac::{Hmac, Mac};
 use k8s_openapi::ByteString;
 use kube::ResourceExt;
 use serde_json::{Value, json};
+use sha2::Sha256;
 use shardkeep_crds::{RosterStatus, TrainingJob};
 use shardkeep_pod::{Past, Roster};
 
 pub use common::shared_name;
-pub use gang::{group_api, group_name, pod_group};
+pub use gang::{gang, group_api, group_name, pod_group};
 pub use gpu::claim_template;
-pub use pod::{RuntimeDefaults, pod, with_restart_rule, with_trainers_limits};
+pub use pod::{RuntimeDefaults, has_long_grace, pod, with_restart_rule};
+pub use resources::with_trainers_limits;
 
 use self::common::metadata;
 use crate::names::{JOB_LABEL, MASTER_PORT, PEER_PORT, ROSTER_KEY, SECRET_KEY, STATUS_PORT};
@@ -46,14 +51,26 @@ pub fn network_policy(job: &TrainingJob, status_readers: &Value) -> Value {
     })
 }
 
-/// What sidecars prove to each other.
-pub fn secret(job: &TrainingJob, random: &[u8]) -> Value {
+/// Refuses any eviction that would leave fewer ready pods than this.
+pub fn disruption_budget(job: &TrainingJob, min_available: u32) -> Value {
+    json!({
+        "apiVersion": "policy/v1",
+        "kind": "PodDisruptionBudget",
+        "metadata": metadata(job, &shared_name(job)),
+        "spec": {"minAvailable": min_available, "selector": {"matchLabels": {JOB_LABEL: job.name_any()}}},
+    })
+}
+
+/// What sidecars prove to each other. It follows from the operator's `key`, so that one which is made again is the
+/// same that the running sidecars have.
+pub fn secret(job: &TrainingJob, key: &Hmac<Sha256>) -> Value {
+    let derived = key.clone().chain_update(job.uid().unwrap_or_default()).finalize().into_bytes();
     json!({
         "apiVersion": "v1",
         "kind": "Secret",
         "metadata": metadata(job, &shared_name(job)),
         "immutable": true,
-        "data": {SECRET_KEY: ByteString(random.to_vec())},
+        "data": {SECRET_KEY: ByteString(derived.to_vec())},
     })
 }
 

@@ -4,21 +4,26 @@ use std::net::{IpAddr, SocketAddr};
 
 use kube::ResourceExt;
 use serde_json::{Value, json};
-use shardkeep_crds::{Container, Device, Offload, OffloadDevice, Resources, TrainingJob, TrainingJobSpec};
-use shardkeep_pod::STATUS_PATH;
+use shardkeep_crds::{Container, Device, Offload, OffloadDevice, TrainingJob, TrainingJobSpec};
+use shardkeep_pod::{SIDECAR_ENV_PREFIX, STATUS_PATH};
 
 use super::common::{append, metadata, shared_name, tag};
 use super::gpu::{self, hosts_sidecar_in_trainer};
-use super::{checkpoint, gang};
+use super::{checkpoint, gang, placement, resources};
 use crate::names::{
-    GENERATION_LABEL, INDEX_LABEL, JOB_LABEL, KILLED, PEER_PORT, RESTARTS_ANNOTATION, ROSTER_ANNOTATION,
-    ROSTER_KEY, RUNTIME_DIR, SECRET_KEY, SIDECAR, STATUS_PORT, TRAINER_ANNOTATION,
+    GENERATION_LABEL, INDEX_LABEL, INJECTOR, JOB_LABEL, KILLED, LONG_GRACE_ANNOTATION, PEER_PORT,
+    ROSTER_ANNOTATION, ROSTER_KEY, RUNTIME_DIR, SECRET_KEY, SIDECAR, STATUS_PORT, TRAINER_ANNOTATION,
 };
 
 const OPERATOR_BINARY: &str = "/usr/local/bin/shardkeep-operator";
 const OUTCOME_FILE: &str = "/dev/termination-log";
+/// Where container runtimes mount NVIDIA's driver, beyond the loader's own folders. The image has no loader cache.
+const DRIVER_FOLDERS: &str = "/usr/local/nvidia/lib64:/usr/local/nvidia/lib:/usr/lib64";
 /// The image's own user.
 const NON_ROOT: u32 = 65532;
+
+/// A pod ends as soon as its state is safe, so this is only an upper bound: a minute for each 5 GB at 90 MB/s.
+const LONG_GRACE_SECONDS: u32 = 900;
 
 /// One of the volumes that the operator adds.
 struct Volume {
@@ -70,7 +75,7 @@ pub fn pod(
     given.labels.insert(GENERATION_LABEL.into(), generation.to_string());
     given.annotations.entry("kubectl.kubernetes.io/default-container".into()).or_insert(trainer.name.clone());
     given.annotations.insert(TRAINER_ANNOTATION.into(), trainer.name.clone());
-    given.annotations.retain(|key, _| ![ROSTER_ANNOTATION, RESTARTS_ANNOTATION].contains(&key.as_str()));
+    given.annotations.remove(ROSTER_ANNOTATION);
     // A replacement has a new name, so that it need not wait for the old pod to go.
     let pod_name = format!("{hostname}-{}-{generation}", tag(job));
     let mut metadata = metadata(job, &pod_name);
@@ -85,6 +90,11 @@ pub fn pod(
     if spec["automountServiceAccountToken"].is_null() {
         spec["automountServiceAccountToken"] = json!(false);
     }
+    if has_long_grace(job) {
+        spec["terminationGracePeriodSeconds"] = json!(LONG_GRACE_SECONDS);
+        metadata["annotations"][LONG_GRACE_ANNOTATION] = json!("true");
+    }
+    placement::steer(job, &mut spec);
     let ours = runtime_container(job, &spec, defaults);
     let (mut sidecar, is_hosted) =
         (sidecar(ours.clone(), job, index, defaults.listen)?, hosts_sidecar_in_trainer(job));
@@ -103,6 +113,16 @@ pub fn pod(
     Ok(json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}))
 }
 
+/// Whether the operator sets the pods' grace period, because they have state to save and the template sets none.
+pub fn has_long_grace(job: &TrainingJob) -> bool {
+    let is_set = job
+        .spec
+        .template
+        .iter()
+        .any(|template| template.spec.rest.contains_key("terminationGracePeriodSeconds"));
+    !is_set && job.spec.checkpoint.is_some()
+}
+
 /// The same pod, but a trainer container that is killed, as for lack of memory, comes back beside its sidecar.
 ///
 /// Kubernetes accepts that from 1.35. A hosted sidecar would die with the container, so such a pod gets no rule.
@@ -113,29 +133,11 @@ pub fn with_restart_rule(job: &TrainingJob, pod: &Value) -> Option<Value> {
         .as_ref()
         .filter(|_| !hosts_sidecar_in_trainer(job) && !job.spec.is_fatal(KILLED))?;
     let mut pod = pod.clone();
-    pod["metadata"]["annotations"][RESTARTS_ANNOTATION] = json!("true");
     let trainer = &mut pod["spec"]["containers"][template.spec.trainer_index()];
     trainer["restartPolicy"] = json!("Never");
     trainer["restartPolicyRules"] =
         json!([{"action": "Restart", "exitCodes": {"operator": "In", "values": [KILLED]}}]);
     Some(pod)
-}
-
-/// The same job, for a namespace that wants limits on every container, unless it has its own for the sidecar.
-///
-/// The sidecar may use as much as the trainer, but is promised little, so that the pod fits where it did.
-pub fn with_trainers_limits(job: &TrainingJob) -> Option<TrainingJob> {
-    let given = &job.spec.trainer().filter(|_| job.spec.runtime.resources.is_none())?.resources;
-    let mut resources = Resources::default();
-    for (name, little) in [("cpu", "10m"), ("memory", "32Mi")] {
-        resources.requests.insert(name.into(), json!(little));
-        resources
-            .limits
-            .extend(given.get("limits").and_then(|limits| Some((name.into(), limits.get(name)?.clone()))));
-    }
-    let mut job = job.clone();
-    job.spec.runtime.resources = Some(resources);
-    Some(job)
 }
 
 fn volumes(job: &TrainingJob) -> [Value; 5] {
@@ -173,7 +175,7 @@ fn launcher(trainer: &Container, hosted: Option<&Value>) -> Value {
     let mut container = json!(trainer);
     container["command"] = launch.into_iter().map(Value::from).chain(sidecar_words).chain(words).collect();
     if let Some(sidecar) = hosted {
-        append(&mut container["env"], of_sidecar("env"));
+        append(&mut container["env"], set_apart(of_sidecar("env")));
         append(&mut container["ports"], of_sidecar("ports"));
         let own = container["volumeMounts"].as_array().cloned().unwrap_or_default();
         let is_new = |mount: &Value| *mount != SOCKET.mount() && !own.contains(mount);
@@ -192,13 +194,34 @@ fn launcher(trainer: &Container, hosted: Option<&Value>) -> Value {
     container
 }
 
+/// Renames a hosted sidecar's variables, and their references to each other, so that none replaces the trainer's.
+fn set_apart(variables: impl Iterator<Item = Value>) -> impl Iterator<Item = Value> {
+    let mut earlier = Vec::<String>::new();
+    variables.map(move |mut variable| {
+        if let Some(value) = variable["value"].as_str() {
+            let rename = |text: &str| {
+                earlier.iter().fold(text.to_owned(), |text, name| {
+                    text.replace(&format!("$({name})"), &format!("$({SIDECAR_ENV_PREFIX}{name})"))
+                })
+            };
+            // `$$` is kubelet's escape.
+            variable["value"] = json!(Vec::from_iter(value.split("$$").map(rename)).join("$$"));
+        }
+        let name = variable["name"].as_str().unwrap_or_default().to_owned();
+        variable["name"] = json!(format!("{SIDECAR_ENV_PREFIX}{name}"));
+        earlier.push(name);
+        variable
+    })
+}
+
 /// What the init container and the sidecar have in common.
 fn runtime_container(job: &TrainingJob, pod_spec: &Value, defaults: &RuntimeDefaults) -> Value {
+    // Sidecars of two releases need not understand each other.
+    let running = job.status.as_ref().and_then(|status| status.roster.image.as_ref());
     let mut container = json!({
-        "image": job.spec.runtime.image.as_ref().unwrap_or(&defaults.image),
+        "image": job.spec.runtime.image.as_ref().or(running).unwrap_or(&defaults.image),
         "imagePullPolicy": defaults.pull_policy,
-        // The same for both: a quota may demand limits on each, and the pod needs only the larger.
-        "resources": job.spec.runtime.resources.clone().unwrap_or_default(),
+        "resources": resources::of_runtime(job),
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": {
             "allowPrivilegeEscalation": false,
@@ -215,7 +238,7 @@ fn runtime_container(job: &TrainingJob, pod_spec: &Value, defaults: &RuntimeDefa
 }
 
 fn injector(mut container: Value) -> Value {
-    container["name"] = json!("shardkeep-inject");
+    container["name"] = json!(INJECTOR);
     container["command"] = json!([OPERATOR_BINARY, "inject", INJECTED.path]);
     container["volumeMounts"] = json!([INJECTED.mount()]);
     container
@@ -246,6 +269,12 @@ fn sidecar(mut container: Value, job: &TrainingJob, index: u32, listen: IpAddr) 
     container["ports"] =
         json!([{"name": "shardkeep-http", "containerPort": STATUS_PORT}, {"containerPort": PEER_PORT}]);
     container["volumeMounts"] = json!([SOCKET.mount(), ROSTER.mount(), SECRET.mount()]);
+    append(&mut container["volumeMounts"], job.spec.runtime.volume_mounts.clone());
+    if job.spec.device == Device::Cuda && !hosts_sidecar_in_trainer(job) {
+        let search = json!({"name": "LD_LIBRARY_PATH", "value": DRIVER_FOLDERS});
+        let is_chosen = job.spec.runtime.env.iter().any(|given| search["name"] == given.name);
+        append(&mut container["env"], (!is_chosen).then_some(search));
+    }
     if offload_volume(job).is_some() {
         append(&mut container["args"], [json!("--offload-folder"), json!(OFFLOAD.path)]);
         append(&mut container["volumeMounts"], [OFFLOAD.mount()]);

@@ -7,9 +7,9 @@ use k8s_openapi::jiff::Timestamp;
 use shardkeep_crds::{GangSystem, KeepPods, Phase, RosterStatus, TrainingJob, TrainingJobStatus};
 use shardkeep_pod::Roster;
 
-use super::{Observed, ending, members, recorded, timers};
+use super::{Observed, blame, ending, eviction, members, recorded, timers};
 use crate::objects;
-use crate::view::PodView;
+use crate::view::{Owned, PodView};
 
 /// One write to the API server. Each is safe to repeat.
 #[derive(Clone, Debug, PartialEq, strum::IntoStaticStr)]
@@ -19,6 +19,14 @@ pub enum Action {
     CreateClaimTemplate,
     CreateNetworkPolicy,
     CreateGroup,
+    WriteDisruptionBudget {
+        min_available: u32,
+    },
+    /// Raises the request of a running sidecar.
+    RequestMemory {
+        pod: String,
+        bytes: u64,
+    },
     /// Gives back what a gang holds, and marks this one of its pods to say so.
     EndGroup {
         group: String,
@@ -41,7 +49,23 @@ pub enum Action {
     },
 }
 
-/// The writes that the job needs, in order. None may be made unless those before it succeeded.
+impl Action {
+    /// Whether the actions after this one must wait until it succeeds. A job that has started is never held up
+    /// for an object that its running pods can do without.
+    pub fn is_required(&self, job: &TrainingJob) -> bool {
+        match self {
+            Self::CreateService
+            | Self::CreateSecret
+            | Self::CreateClaimTemplate
+            | Self::CreateNetworkPolicy
+            | Self::CreateGroup => !recorded(job).roster.is_live,
+            Self::WriteDisruptionBudget { .. } | Self::RequestMemory { .. } => false,
+            _ => true,
+        }
+    }
+}
+
+/// The writes that the job needs, in order.
 pub fn actions(
     job: &TrainingJob,
     observed: &Observed,
@@ -50,8 +74,8 @@ pub fn actions(
 ) -> Vec<Action> {
     let status = recorded(job);
     let delete = |pod: &PodView| {
-        let force = members::deadline(job, pod).is_some_and(|at| at <= now);
-        (if force { !pod.is_forced } else { pod.deleted.is_none() })
+        let force = blame::deadline(job, pod).is_some_and(|at| at <= now);
+        (if force { pod.grace_seconds != Some(0) } else { pod.deleted.is_none() || pod.lingers() })
             .then(|| Action::DeletePod { pod: pod.name.clone(), force })
     };
     if status.phase.is_finished() {
@@ -74,14 +98,18 @@ pub fn actions(
     let current = (!status.roster.pods.is_empty()).then(|| objects::group_name(job, &status.roster));
     let mut actions = groups_to_end(observed.strays.iter(), current.as_deref());
     actions.extend(observed.strays.iter().filter_map(delete));
-    let is_needed = !observed.has_service && !status.roster.pods.is_empty();
-    // A name that is taken holds back a new job's pods, but never those of one that has started.
-    let (first, last) =
-        (is_needed && status.roster.generation == 0, is_needed && status.roster.generation > 0);
-    actions.extend(first.then_some(Action::CreateService));
-    actions.extend(create_missing(job, &status.roster, observed, has_network_policies));
+    if !status.roster.pods.is_empty() {
+        let lacks = |object| !observed.others.contains(&object);
+        actions.extend(lacks(Owned::Service).then_some(Action::CreateService));
+        actions.extend(
+            (has_network_policies && lacks(Owned::NetworkPolicy)).then_some(Action::CreateNetworkPolicy),
+        );
+    }
+    // Before any replacement, whose readiness would let the next pod go.
+    actions.extend(write_budget(&status, observed));
+    actions.extend(create_missing(job, &status.roster, observed, now));
     actions.extend(publish_roster(job, &status.roster, observed));
-    actions.extend(last.then_some(Action::CreateService));
+    actions.extend(request_memory(job, &status.roster, observed));
     actions
 }
 
@@ -92,7 +120,7 @@ pub fn look_again(
     observed: &Observed,
     now: Timestamp,
 ) -> Option<Duration> {
-    let of_pods = observed.all().map(|pod| members::deadline(job, pod));
+    let of_pods = observed.all().map(|pod| blame::deadline(job, pod));
     let times = of_pods.chain(timers::all(job, status)).flatten().filter(|&at| at > now);
     times.min().and_then(|at| at.duration_since(now).try_into().ok())
 }
@@ -113,36 +141,48 @@ pub fn groups_to_end<'a>(pods: impl Iterator<Item = &'a PodView>, current: Optio
     unmarked.map(|(group, (.., pod))| Action::EndGroup { group: group.clone(), pod: pod.clone() }).collect()
 }
 
+fn write_budget(status: &TrainingJobStatus, observed: &Observed) -> Option<Action> {
+    let min_available = eviction::min_available(status);
+    let written = observed.others.iter().find_map(|object| match object {
+        Owned::DisruptionBudget(written) => Some(*written),
+        _ => None,
+    });
+    (written.unwrap_or(0) != min_available).then_some(Action::WriteDisruptionBudget { min_available })
+}
+
 fn create_missing(
     job: &TrainingJob,
     roster: &RosterStatus,
     observed: &Observed,
-    has_network_policies: bool,
+    now: Timestamp,
 ) -> Vec<Action> {
     // Kueue would delete a replacement as one too many.
     let is_in_the_way = |pod: &PodView| !pod.stopped && !pod.node.is_empty();
-    if job.spec.gang.as_ref().is_some_and(|gang| gang.system == GangSystem::Kueue)
+    if objects::gang(job).is_some_and(|gang| gang.system == GangSystem::Kueue)
         && observed.strays.iter().any(is_in_the_way)
+        || roster.retry_time.as_ref().is_some_and(|at| now < at.0)
     {
         return Vec::new();
     }
     let newcomers = (0..).zip(&roster.pods).filter(|(_, made_for)| **made_for > roster.generation);
     let missing = newcomers.filter(|(index, _)| observed.pod(*index).is_none());
-    let mut actions: Vec<_> =
-        missing.map(|(index, &generation)| Action::CreatePod { index, generation }).collect();
-    // The operator may not read Secrets, but it makes no pod without one.
-    if observed.pods.is_empty() && !actions.is_empty() {
-        let claim = job.spec.gpu.as_ref().map(|_| Action::CreateClaimTemplate);
-        let group = objects::group_api(job).map(|_| Action::CreateGroup);
-        let first = [
-            Some(Action::CreateSecret),
-            claim,
-            has_network_policies.then_some(Action::CreateNetworkPolicy),
-            group,
-        ];
-        actions.splice(0..0, first.into_iter().flatten());
-    }
-    actions
+    let pods: Vec<_> = missing.map(|(index, &generation)| Action::CreatePod { index, generation }).collect();
+    // These are not watched, so they are made whenever a pod is about to need them, in case they were deleted.
+    let is_due = !pods.is_empty() || observed.stalled().is_some();
+    let claim = job.spec.gpu.as_ref().map(|_| Action::CreateClaimTemplate);
+    let group = objects::group_api(job).map(|_| Action::CreateGroup);
+    [Some(Action::CreateSecret), claim, group].into_iter().flatten().filter(|_| is_due).chain(pods).collect()
+}
+
+/// Only a running job knows the size of its state. One pod in each pass, so that a refusal costs one write.
+fn request_memory(job: &TrainingJob, roster: &RosterStatus, observed: &Observed) -> Option<Action> {
+    let bytes = roster.memory_bytes;
+    let is_short = |pod: &&PodView| {
+        pod.ready && pod.deleted.is_none() && pod.resizable_bytes.is_some_and(|has| has < bytes)
+    };
+    // A queue has admitted the pods at the size that they have.
+    let pod = observed.pods.iter().find(is_short).filter(|_| objects::gang(job).is_none())?;
+    Some(Action::RequestMemory { pod: pod.name.clone(), bytes })
 }
 
 fn publish_roster(job: &TrainingJob, recorded: &RosterStatus, observed: &Observed) -> Vec<Action> {
@@ -157,7 +197,7 @@ fn publish_roster(job: &TrainingJob, recorded: &RosterStatus, observed: &Observe
     let untold = observed.pods.iter().filter(|pod| pod.roster.as_ref() != Some(&digest));
     let mut actions: Vec<_> =
         untold.map(|pod| Action::AnnounceRoster { pod: pod.name.clone(), digest: digest.clone() }).collect();
-    if !actions.is_empty() {
+    if !actions.is_empty() || !observed.others.contains(&Owned::Roster) {
         actions.insert(0, Action::WriteRoster(roster.into()));
     }
     actions

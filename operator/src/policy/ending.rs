@@ -1,5 +1,6 @@
 //! Whether the pods say that their job has ended.
 
+use shardkeep_pod::reason::NO_GPU;
 use shardkeep_pod::{Failure, Outcome};
 
 use super::Observed;
@@ -12,7 +13,8 @@ pub fn ending(observed: &Observed) -> Option<Result<(), Failure>> {
     if endings().any(|failure| failure.is_none()) {
         return Some(Ok(()));
     }
-    endings().flatten().find(Failure::ends_job).map(Err)
+    // Another node may have working GPUs.
+    endings().flatten().find(|failure| failure.ends_job() && failure.reason != NO_GPU).map(Err)
 }
 
 /// What the pod's launcher wrote as it exited.

@@ -1,19 +1,18 @@
 //! Which pods a job should have: replaces those that are lost, and swaps the whole set to suspend or resize.
 
-use k8s_openapi::jiff::{SignedDuration, Timestamp};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::jiff::Timestamp;
+use kube::ResourceExt;
 use shardkeep_crds::{RosterStatus, TrainingJob, TrainingJobStatus};
-use shardkeep_pod::reason::{
-    INTERRUPTED, POD_FAILURE_POLICY, RUNTIME_FAILED, STATE_LOST, STOPPED, TRAINER_FAILED,
-};
+use shardkeep_pod::reason::{STATE_LOST, STOPPED};
 use shardkeep_pod::{Breakdowns, Failure, Loss};
 
+use super::blame::{self, Retry};
 use super::ending::outcome;
-use super::reason::POD_FAILED;
 use super::{Observed, recorded, timers};
-use crate::view::{Cause, Exit, PodView, State};
+use crate::names::QUEUE_LABEL;
 
-/// How long after its grace period a deleted pod may still be stopping, before its node is taken for dead.
-const DELETION_SLACK: SignedDuration = SignedDuration::from_secs(30);
+const MAX_AVOIDED_NODES: usize = 16;
 
 /// How many pods the spec asks for.
 pub fn wanted(job: &TrainingJob) -> usize {
@@ -40,25 +39,38 @@ pub fn advance(
         .copied()
         .fold(status.roster.generation.max(status.roster.founded), u64::max)
         + 1;
-    let is_quiet = !observed.strays.iter().any(|pod| may_be_saving(job, pod, now));
+    let is_quiet = !observed.strays.iter().any(|pod| blame::may_be_saving(job, pod, now));
     if is_spent(job, observed, &status.roster, is_quiet) {
         (status.roster.pods, status.roster.is_live) = (vec![next; wanted(job)], false);
         (status.roster.founded, status.roster.has_run) = (next, false);
+        (status.roster.image, status.roster.memory_bytes) = (None, 0);
+        status.roster.queue = job.labels().get(QUEUE_LABEL).cloned();
         return Ok(());
+    }
+
+    if status.roster.image.is_none() {
+        status.roster.image = observed.pods.first().and_then(|pod| pod.image.clone());
     }
 
     let mut is_whole = true;
     for index in 0..status.roster.pods.len() {
         let is_enrolled = status.roster.pods[index] <= status.roster.generation;
-        let loss = match observed.pod(index as u32) {
-            Some(pod) => loss(job, pod, is_enrolled, now),
-            None => is_enrolled.then(|| Loss { what: format!("pod {index} was deleted"), fault: None }),
-        };
-        if let Some(loss) = loss {
-            // Pods that go together, as on one node, are one breakdown.
-            charge(job, status, &loss, std::mem::replace(&mut is_whole, false))?;
-            status.roster.pods[index] = next;
+        let pod = observed.pod(index as u32);
+        let gone = || (Loss { what: format!("pod {index} was deleted"), fault: None }, Retry::Always);
+        let loss = pod.map_or_else(|| is_enrolled.then(gone), |pod| blame::loss(job, pod, is_enrolled, now));
+        let Some((loss, retry)) = loss else { continue };
+        // Pods that go together, as on one node, are one breakdown.
+        charge(job, status, &loss, retry, is_enrolled, std::mem::replace(&mut is_whole, false))?;
+        if status.roster.pods[index] == next - 1 && !status.roster.pods.contains(&next) {
+            back_off(status, is_enrolled, now);
         }
+        if let Some(pod) = pod.filter(|pod| loss.fault.is_some() && !pod.node_name.is_empty()) {
+            let avoided = &mut status.roster.avoided_nodes;
+            avoided.retain(|node| *node != pod.node_name);
+            avoided.insert(0, pod.node_name.clone());
+            avoided.truncate(MAX_AVOIDED_NODES);
+        }
+        status.roster.pods[index] = next;
     }
 
     let roster = &mut status.roster;
@@ -84,17 +96,29 @@ fn is_spent(job: &TrainingJob, observed: &Observed, roster: &RosterStatus, is_qu
     roster.pods.len() != wanted(job) && (!roster.has_run || is_stopping(job) && has_lost_state && is_quiet)
 }
 
+/// One of the newest pods is lost. Unless the job got further with it, the next waits longer than it did.
+fn back_off(status: &mut TrainingJobStatus, was_enrolled: bool, now: Timestamp) {
+    let roster = &mut status.roster;
+    let is_first = roster.pods.iter().all(|&made_for| made_for == roster.founded);
+    let has_helped = was_enrolled && status.step > roster.step;
+    roster.retries = if is_first || has_helped { 0 } else { roster.retries.saturating_add(1) };
+    roster.retry_time = timers::next_try(roster.retries, now).map(Time);
+}
+
 fn charge(
     job: &TrainingJob,
     status: &mut TrainingJobStatus,
     loss @ Loss { what, fault }: &Loss,
+    retry: Retry,
+    takes_state: bool,
     counts: bool,
 ) -> Result<(), Failure> {
     let (roster, step) = (&mut status.roster, status.step);
-    if let Some(reason) = fault.filter(|&reason| roster.generation == 0 || reason == POD_FAILURE_POLICY) {
+    let is_hopeless = retry == Retry::Never || retry == Retry::OnceStarted && roster.generation == 0;
+    if let Some(reason) = fault.filter(|_| is_hopeless) {
         return Err(Failure::new(reason, what));
     }
-    if step > 0 && job.spec.checkpoint.is_none() && !job.spec.keeps_copies() {
+    if takes_state && step > 0 && job.spec.checkpoint.is_none() && !job.spec.keeps_copies() {
         let fix = "set recovery.peerCopies or checkpoint to outlive a lost pod";
         return Err(Failure::new(STATE_LOST, format!("a share of the model is gone ({fix}): {what}")));
     }
@@ -107,52 +131,4 @@ fn charge(
         status.last_restart = Some(what.clone());
     }
     Ok(())
-}
-
-fn loss(job: &TrainingJob, pod: &PodView, is_enrolled: bool, now: Timestamp) -> Option<Loss> {
-    let (name, ended) = (&pod.name, outcome(pod).and_then(|outcome| outcome.failure));
-    let (what, fault) = match (&pod.breakdown, &pod.sidecar, &pod.trainer) {
-        _ if pod.deleted.is_some() => (format!("pod {name} was deleted or evicted"), None),
-        _ if node_deadline(job, pod).is_some_and(|at| at <= now) => {
-            (format!("the node of pod {name} is dead"), None)
-        }
-        _ if ended.as_ref().is_some_and(|ended| ended.reason == STOPPED) => return None,
-        // One that never ran would be turned away again and again.
-        (Some(Cause { reason, message }), ..) => {
-            (format!("pod {name} failed ({reason}): {message}"), (!is_enrolled).then_some(POD_FAILED))
-        }
-        (_, _, State::Ended(exit)) if outcome(pod).is_none() => {
-            let fix = memory_fix(exit, "its resources.limits.memory");
-            let reason = if job.spec.is_fatal(exit.code) { POD_FAILURE_POLICY } else { TRAINER_FAILED };
-            (format!("the trainer container of pod {name} {exit}{fix}"), Some(reason))
-        }
-        _ if ended.as_ref().is_some_and(|ended| ended.reason == INTERRUPTED) => {
-            return Some(Loss::of(name, &ended?));
-        }
-        (_, State::Ended(exit), _) if exit.code != 0 || !is_enrolled => {
-            let fix = memory_fix(exit, "spec.runtime.resources.limits.memory");
-            (format!("the sidecar of pod {name} {exit}{fix}"), Some(RUNTIME_FAILED))
-        }
-        _ => return Some(Loss::of(name, &ended?)),
-    };
-    Some(Loss { what, fault })
-}
-
-/// A pod that is told to stop writes a checkpoint with the others, which a new roster would cut short.
-fn may_be_saving(job: &TrainingJob, pod: &PodView, now: Timestamp) -> bool {
-    pod.sidecar == State::Running && outcome(pod).is_none() && deadline(job, pod).is_none_or(|at| now < at)
-}
-
-/// When a pod is given up, if its node has stopped answering or has not confirmed its end.
-pub fn deadline(job: &TrainingJob, pod: &PodView) -> Option<Timestamp> {
-    let overdue = pod.deleted.and_then(|at| at.checked_add(DELETION_SLACK).ok());
-    node_deadline(job, pod).into_iter().chain(overdue).min()
-}
-
-fn node_deadline(job: &TrainingJob, pod: &PodView) -> Option<Timestamp> {
-    timers::after(pod.silent_since?, job.spec.recovery.node_timeout_seconds)
-}
-
-fn memory_fix(exit: &Exit, field: &str) -> String {
-    if exit.reason == "OOMKilled" { format!("\nIt ran out of memory: raise {field}.") } else { String::new() }
 }

@@ -5,7 +5,9 @@
 //! undo them, or make a pod twice.
 
 mod actions;
+mod blame;
 mod ending;
+mod eviction;
 mod members;
 mod observed;
 pub mod reason;

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use shardkeep_crds::{TrainingJob, TrainingJobStatus};
 
-use crate::view::{PodView, State};
+use crate::view::{Owned, PodView, State};
 
 /// What exists of a job.
 #[derive(Clone, Debug, Default)]
@@ -13,16 +13,16 @@ pub struct Observed {
     pub pods: Vec<PodView>,
     /// Those that have been replaced.
     pub strays: Vec<PodView>,
-    pub has_service: bool,
+    pub others: Vec<Owned>,
 }
 
 impl Observed {
-    pub fn new(job: &TrainingJob, pods: Vec<PodView>, has_service: bool) -> Self {
+    pub fn new(job: &TrainingJob, pods: Vec<PodView>, others: Vec<Owned>) -> Self {
         let listed = recorded(job).roster.pods;
         let (mut pods, strays): (Vec<_>, _) =
             pods.into_iter().partition(|pod| listed.get(pod.index as usize) == Some(&pod.made_for));
         pods.sort_by_key(|pod| pod.index);
-        Self { pods, strays, has_service }
+        Self { pods, strays, others }
     }
 
     pub(super) fn all(&self) -> impl Iterator<Item = &PodView> {

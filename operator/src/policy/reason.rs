@@ -30,3 +30,7 @@ pub const START_DEADLINE_EXCEEDED: &str = "StartDeadlineExceeded";
 pub const UNREADABLE: &str = "Unreadable";
 /// A pod failed before the job had started.
 pub const POD_FAILED: &str = "PodFailed";
+/// Any one pod can be evicted, and no step is lost.
+pub const RECOVERABLE: &str = "Recoverable";
+/// An eviction would destroy some of the job's state.
+pub const WOULD_LOSE_STATE: &str = "WouldLoseState";

@@ -10,11 +10,12 @@ use super::reason::{
     BLOCKED, FINISHED, INVALID_TEMPLATE, PASSED_OVER, RECOVERING, RESTARTED, RESUMED, SAVED, STARTING,
     STOPPING, SUSPENDED, TRAINING,
 };
-use super::{Observed, ending, members, recorded, timers};
-use crate::view::{Cause, State};
+use super::{Observed, ending, eviction, members, recorded, timers};
+use crate::view::{Cause, PodView, State};
 
 const MAX_MESSAGE_BYTES: usize = 4096;
 const MAX_PLAN_BYTES: usize = 320;
+const MEMORY_UNIT_BYTES: u64 = 64 << 20;
 const MAX_NAME_BYTES: usize = 128;
 const MAX_METRIC_VALUE_BYTES: usize = 32;
 
@@ -73,6 +74,7 @@ pub fn status(
         (status.phase, status.ready_pods, status.roster) =
             (phase, 0, RosterStatus { is_live: false, ..recorded(job).roster });
         status.completion_time = Some(Time(now));
+        status.conditions.retain(|condition| condition.type_ != eviction::EVICTABLE);
         set(&mut status, type_, true, &cause, now);
         set(&mut status, "Running", false, &Cause::new(&cause.reason, "the job has ended"), now);
         return status;
@@ -83,10 +85,14 @@ pub fn status(
     }
     status.phase = phase;
     status.roster.has_run |= phase == Phase::Running;
+    // As in a Job, the time limits do not run in a queue.
+    let is_queued = !status.roster.has_run && observed.pods.iter().any(PodView::is_gated);
     status.start_time =
-        (!status.roster.pods.is_empty()).then(|| status.start_time.take().unwrap_or(Time(now)));
+        (!status.roster.pods.is_empty() && !is_queued).then(|| status.start_time.take().unwrap_or(Time(now)));
     status.ready_pods = observed.pods.iter().map(|pod| u32::from(pod.ready && pod.deleted.is_none())).sum();
     set(&mut status, "Running", phase == Phase::Running, &cause, now);
+    let (may_go, why) = eviction::verdict(job, &status);
+    set(&mut status, eviction::EVICTABLE, may_go, &why, now);
     if phase == Phase::Suspended {
         set(&mut status, "Suspended", true, &cause, now);
     } else if status.condition("Suspended").is_some() {
@@ -124,7 +130,7 @@ fn phase(
 ) -> (Phase, Cause) {
     let (roster, pods) = (&status.roster, &observed.pods);
     if roster.pods.is_empty() {
-        return match observed.all().filter(|pod| !pod.stopped && !pod.is_forced).count() {
+        return match observed.all().filter(|pod| !pod.stopped && pod.grace_seconds != Some(0)).count() {
             0 => (Phase::Suspended, Cause::new(SUSPENDED, format!("the job waits at step {}", status.step))),
             left => (Phase::Pending, Cause::new(STOPPING, format!("{left} pods have yet to stop"))),
         };
@@ -146,6 +152,11 @@ fn phase(
         let Cause { reason, message } = pod.obstacle.as_ref()?;
         Some(Cause::new(reason, format!("pod {}: {message}", pod.name)))
     });
+    let held = roster.retry_time.as_ref().filter(|_| pods.len() < replicas);
+    let count = match held {
+        Some(Time(at)) => format!("{count}; replacements keep being lost, and the next is due at {at:.0}"),
+        None => count,
+    };
     let is_replacing = roster.is_live && roster.pods.iter().any(|&made_for| made_for != roster.generation);
     let otherwise = match status.last_restart.as_ref().filter(|_| is_replacing) {
         Some(why) => Cause::new(RECOVERING, format!("{count}; {why}")),
@@ -166,6 +177,9 @@ fn advance(status: &mut TrainingJobStatus, progress: &Progress, now: Timestamp) 
             (progress.restarts, progress.last_restart.clone().or(status.last_restart.take()));
     }
     (status.step, status.skipped_steps) = (progress.step, progress.skipped_steps);
+    // Rounded, so that a small change is no write.
+    status.roster.memory_bytes =
+        status.roster.memory_bytes.max(progress.host_bytes / MEMORY_UNIT_BYTES * MEMORY_UNIT_BYTES);
     if !progress.metrics.is_empty() {
         status.metrics = (progress.metrics.iter().take(MAX_METRICS))
             .map(|(name, value)| {

@@ -35,10 +35,19 @@ pub fn end_of_grace(status: &TrainingJobStatus) -> Option<Timestamp> {
     after(status.completion_time.as_ref()?.0, if is_late { 0 } else { STOP_GRACE_SECONDS })
 }
 
-pub fn all(job: &TrainingJob, status: &TrainingJobStatus) -> [Option<Timestamp>; 2] {
+/// When a replacement is made, after so many in a row were lost: at once, then after 5 s, doubling to 320 s.
+pub fn next_try(retries: u32, now: Timestamp) -> Option<Timestamp> {
+    after(now, 5 << retries.checked_sub(1)?.min(6))
+}
+
+pub fn all(job: &TrainingJob, status: &TrainingJobStatus) -> [Option<Timestamp>; 3] {
     match status.phase.is_finished() {
-        true => [expiry(job, status), end_of_grace(status)],
-        false => [active_deadline(job, status), start_deadline(job, status)],
+        true => [expiry(job, status), end_of_grace(status), None],
+        false => [
+            active_deadline(job, status),
+            start_deadline(job, status),
+            status.roster.retry_time.as_ref().map(|at| at.0),
+        ],
     }
 }
 

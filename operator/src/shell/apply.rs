@@ -3,6 +3,7 @@
 use std::sync::atomic::Ordering;
 
 use k8s_openapi::api::core::v1::{ConfigMap, Pod, Service};
+use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use kube::api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions};
 use kube::core::{NamespaceResourceScope, Request};
 use kube::runtime::reflector::ObjectRef;
@@ -13,13 +14,12 @@ use shardkeep_crds::TrainingJob;
 
 use super::cache::Watched;
 use super::context::Context;
-use crate::names::{OPERATOR, RETRIABLE_ANNOTATION, ROSTER_ANNOTATION};
+use crate::names::{OPERATOR, RETRIABLE_ANNOTATION, ROSTER_ANNOTATION, SHORT_GRACE_SECONDS, SIDECAR};
 use crate::objects;
 use crate::policy::reason::{BLOCKED, INVALID_TEMPLATE};
 use crate::policy::{self, Action};
-use crate::view::Cause;
+use crate::view::{Cause, PodView};
 
-const SECRET_BYTES: usize = 32;
 const KUEUE_FINALIZER: &str = "kueue.x-k8s.io/managed";
 
 const PODS: (&str, &str) = ("api/v1", "pods");
@@ -28,15 +28,20 @@ const SERVICES: (&str, &str) = ("api/v1", "services");
 const NETWORK_POLICIES: (&str, &str) = ("apis/networking.k8s.io/v1", "networkpolicies");
 const CLAIM_TEMPLATES: (&str, &str) = ("apis/resource.k8s.io/v1", "resourceclaimtemplates");
 
-/// Stops at the first action that fails, and says why in the user's terms.
+/// Stops at the first required action that fails, and says why in the user's terms.
 pub(super) async fn apply_all(job: &TrainingJob, actions: &[Action], context: &Context) -> Result<(), Cause> {
+    let mut result = Ok(());
     for action in actions {
-        let (namespace, name) = (job.namespace(), job.name_any());
         context.metrics.count_write(action.into());
-        (apply(job, action, context).await)
-            .inspect_err(|cause| tracing::warn!(namespace, job = name, "{}", cause.message))?;
+        if let Err(cause) = apply(job, action, context).await {
+            tracing::warn!(namespace = job.namespace(), job = job.name_any(), "{}", cause.message);
+            result = Err(cause);
+            if action.is_required(job) {
+                break;
+            }
+        }
     }
-    Ok(())
+    result
 }
 
 async fn apply(job: &TrainingJob, action: &Action, context: &Context) -> Result<(), Cause> {
@@ -44,10 +49,7 @@ async fn apply(job: &TrainingJob, action: &Action, context: &Context) -> Result<
     match action {
         Action::CreateService => create_service(job, client).await,
         Action::CreateSecret => {
-            let mut random = [0; SECRET_BYTES];
-            getrandom::fill(&mut random)
-                .map_err(|error| Cause::new(BLOCKED, format!("no randomness: {error}")))?;
-            let secret = objects::secret(job, &random);
+            let secret = objects::secret(job, &context.key);
             create(job, client, SECRETS, &secret).await.map(drop).map_err(blocked("create the Secret"))
         }
         Action::CreateClaimTemplate => {
@@ -70,6 +72,22 @@ async fn apply(job: &TrainingJob, action: &Action, context: &Context) -> Result<
             let api = format!("apis/{}", objects::group_api(job).unwrap_or_default());
             let created = create(job, client, (&api, "podgroups"), &group).await;
             created.map(drop).map_err(blocked("create the PodGroup, which needs gang.system to be installed"))
+        }
+        Action::WriteDisruptionBudget { min_available } => {
+            let (name, patch) =
+                (objects::shared_name(job), Patch::Apply(objects::disruption_budget(job, *min_available)));
+            let written = api::<PodDisruptionBudget>(job, client)
+                .patch(&name, &PatchParams::apply(OPERATOR).force(), &patch)
+                .await;
+            written.map(drop).map_err(blocked("write the PodDisruptionBudget"))
+        }
+        Action::RequestMemory { pod, bytes } => {
+            let sidecar =
+                json!({"name": SIDECAR, "resources": {"requests": {"memory": format!("{}Mi", bytes >> 20)}}});
+            let patch = Patch::Strategic(json!({"spec": {"initContainers": [sidecar]}}));
+            let patched =
+                api::<Pod>(job, client).patch_subresource("resize", pod, &Default::default(), &patch).await;
+            unless_gone(patched).map_err(blocked("raise a sidecar's memory request to what it holds"))
         }
         Action::EndGroup { group, pod } => {
             end_group(job, group, pod, client).await.map_err(blocked("end the gang"))
@@ -105,7 +123,7 @@ async fn apply(job: &TrainingJob, action: &Action, context: &Context) -> Result<
             unless_gone(patched).map_err(blocked("annotate a pod"))
         }
         Action::DeletePod { pod, force } => {
-            if *force && job.spec.gang.is_some() {
+            if *force && objects::gang(job).is_some() {
                 // Kueue would hold on to a dead node's pod, and turn its replacement away.
                 let patch = json!({"metadata": {"$deleteFromPrimitiveList/finalizers": [KUEUE_FINALIZER]}});
                 let patched = api::<Pod>(job, client)
@@ -113,17 +131,26 @@ async fn apply(job: &TrainingJob, action: &Action, context: &Context) -> Result<
                     .await;
                 unless_gone(patched).map_err(blocked("release a pod from Kueue"))?;
             }
-            let params = DeleteParams { grace_period_seconds: force.then_some(0), ..Default::default() };
+            let short = objects::has_long_grace(job).then_some(SHORT_GRACE_SECONDS);
+            let params =
+                DeleteParams { grace_period_seconds: force.then_some(0).or(short), ..Default::default() };
             let deleted = api::<Pod>(job, client).delete(pod, &params).await;
             unless_gone(deleted).map_err(blocked("delete a pod"))
         }
     }
 }
 
-/// Kueue would keep a deleted job's pods, and their quota, for replacements that never come.
+/// Kueue would keep a deleted job's pods, and their quota, for replacements that never come. And a container
+/// that ignores SIGTERM would stay for all of a long grace period.
 pub(super) async fn release_orphans(job: &ObjectRef<Watched>, live_uid: Option<&str>, context: &Context) {
     let orphans = context.pods.owned_by(job, |uid| Some(uid) != live_uid);
-    let pods = Api::namespaced(context.client.clone(), job.namespace.as_deref().unwrap_or_default());
+    let pods = Api::<Pod>::namespaced(context.client.clone(), job.namespace.as_deref().unwrap_or_default());
+    for PodView { name, .. } in orphans.iter().filter(|pod| pod.lingers()) {
+        let params = DeleteParams::default().grace_period(SHORT_GRACE_SECONDS);
+        if let Err(error) = unless_gone(pods.delete(name, &params).await) {
+            tracing::warn!(pod = name, "cannot shorten its grace period: {error}");
+        }
+    }
     for action in policy::groups_to_end(orphans.iter().filter(|pod| pod.deleted.is_some()), None) {
         if let Action::EndGroup { pod, .. } = action
             && let Err(error) = mark_ended(&pods, &pod).await

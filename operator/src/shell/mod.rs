@@ -3,6 +3,7 @@
 mod apply;
 mod cache;
 mod context;
+mod key;
 mod leader;
 mod metrics;
 mod pass;
@@ -14,8 +15,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::{FutureExt, StreamExt};
-use k8s_openapi::api::core::v1::Service;
-use kube::core::NamespaceResourceScope;
+use k8s_openapi::api::core::v1::{ConfigMap, Service};
+use k8s_openapi::api::networking::v1::NetworkPolicy;
+use k8s_openapi::api::policy::v1::PodDisruptionBudget;
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use kube::core::{NamespaceResourceScope, PartialObjectMeta};
 use kube::runtime::controller::{self, Action, Controller};
 use kube::runtime::events::Recorder;
 use kube::runtime::reflector::ObjectRef;
@@ -34,7 +38,7 @@ use self::polls::Recent;
 use crate::names::OPERATOR;
 use crate::objects::RuntimeDefaults;
 use crate::policy::reason::UNREADABLE;
-use crate::view::{Cause, PodView};
+use crate::view::{Cause, Owned, PodView};
 
 /// The client has no timeout of its own. Work that is cut short goes on in the next pass.
 const PASS_TIMEOUT: Duration = Duration::from_secs(60);
@@ -54,7 +58,7 @@ pub struct Options {
     /// A namespace to watch; repeat it for each [default: all]
     #[arg(long = "namespace", value_name = "NAME")]
     namespaces: Vec<String>,
-    /// The Lease, in the operator's own namespace, that picks the replica that works
+    /// The Lease, in the operator's own namespace, that picks the replica that works. The Secret NAME-key beside it holds the operator's key
     #[arg(long, value_name = "NAME", default_value = OPERATOR)]
     lease: String,
     /// Where to serve /metrics and /healthz
@@ -122,6 +126,21 @@ async fn control(
     metrics: &Arc<Metrics>,
 ) {
     let (wake, woken) = futures::channel::mpsc::unbounded();
+    let budget = |budget: &PodDisruptionBudget| match budget.spec.as_ref()?.min_available {
+        Some(IntOrString::Int(pods)) => pods.try_into().ok().map(Owned::DisruptionBudget),
+        _ => None,
+    };
+    let roster = |_: &PartialObjectMeta<ConfigMap>| Some(Owned::Roster);
+    // An empty cache would read as lost objects, so nothing is reconciled until all are full.
+    let mut others = vec![
+        Cache::watch(scoped(client, namespace), |_: &Service| Some(Owned::Service), wake.clone()).await,
+        Cache::watch(scoped(client, namespace), roster, wake.clone()).await,
+        Cache::watch(scoped(client, namespace), budget, wake.clone()).await,
+    ];
+    if options.status_readers.is_some() {
+        let policy = |_: &NetworkPolicy| Some(Owned::NetworkPolicy);
+        others.push(Cache::watch(scoped(client, namespace), policy, wake.clone()).await);
+    }
     let context = Arc::new(Context {
         client: client.clone(),
         defaults: RuntimeDefaults {
@@ -130,9 +149,10 @@ async fn control(
             listen,
         },
         status_readers: options.status_readers.clone(),
-        // An empty cache would read as lost pods, so nothing is reconciled until both are full.
-        pods: Cache::watch(scoped(client, namespace), PodView::of, wake.clone()).await,
-        services: Cache::watch(scoped(client, namespace), |_: &Service| Some(()), wake).await,
+        pods: Cache::watch(scoped(client, namespace), PodView::of, wake).await,
+        others,
+        key: key::obtain(client, &format!("{}-key", options.lease)).await,
+        last_answers: Default::default(),
         progress: Recent::default(),
         warnings: Recent::default(),
         recorder: Recorder::new(client.clone(), OPERATOR.into()),

@@ -23,7 +23,9 @@ const MAX_EVENT_BYTES: usize = 1024;
 /// Its errors are those of writing the status. All others are for the status to tell.
 pub(super) async fn reconcile(job: &TrainingJob, context: &Context) -> kube::Result<Action> {
     let (uid, old) = (job.uid().unwrap_or_default(), policy::recorded(job));
-    let observed = Observed::new(job, context.pods.of(job), !context.services.of(job).is_empty());
+    let mut pods = context.pods.of(job);
+    let has_silent = context.last_answers.ask(&uid, &mut pods).await;
+    let observed = Observed::new(job, pods, context.others.iter().flat_map(|cache| cache.of(job)).collect());
 
     let actions = policy::actions(job, &observed, context.status_readers.is_some(), Timestamp::now());
     let refusal = apply::apply_all(job, &actions, context).await.err();
@@ -40,7 +42,7 @@ pub(super) async fn reconcile(job: &TrainingJob, context: &Context) -> kube::Res
 
     let timers: [Option<Duration>; 3] = [
         reports.refusal.map(|_| RETRY),
-        (polled.is_some() || stalled.is_some()).then_some(POLL_PERIOD),
+        (polled.is_some() || stalled.is_some() || has_silent).then_some(POLL_PERIOD),
         policy::look_again(job, &status, &observed, Timestamp::now()),
     ];
     if status != old && write_status(job, &status, context).await? {

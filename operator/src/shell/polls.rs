@@ -6,6 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Event;
+use k8s_openapi::jiff::Timestamp;
 use kube::api::ListParams;
 use kube::{Api, Client, ResourceExt};
 use shardkeep_crds::TrainingJob;
@@ -16,7 +17,7 @@ use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout};
 
 use crate::names::STATUS_PORT;
-use crate::view::Cause;
+use crate::view::{Cause, PodView};
 
 /// Also the least time between two writes of a job's progress.
 pub const POLL_PERIOD: Duration = Duration::from_secs(5);
@@ -47,6 +48,36 @@ impl<T: Clone> Recent<T> {
         }
         answers.insert(job_uid.to_owned(), (Instant::now(), answer.clone()));
         answer
+    }
+}
+
+/// When the sidecar of each pod whose node has gone silent last answered.
+#[derive(Default)]
+pub struct LastAnswers(Mutex<HashMap<String, HashMap<String, Timestamp>>>);
+
+impl LastAnswers {
+    /// Asks the sidecars of such pods, since their kubelets may only be cut off from the API server. Says whether
+    /// there are any.
+    pub async fn ask(&self, job_uid: &str, pods: &mut [PodView]) -> bool {
+        let before = self.0.lock().await.remove(job_uid).unwrap_or_default();
+        let silent =
+            pods.iter_mut().filter(|pod| pod.silent_since.is_some() && !pod.stopped).map(async |pod| {
+                let answers = match pod.ip {
+                    Some(ip) => {
+                        timeout(POLL_TIMEOUT, progress(ip)).await.is_ok_and(|answer| answer.is_some())
+                    }
+                    None => false,
+                };
+                let last = if answers { Some(Timestamp::now()) } else { before.get(&pod.name).copied() };
+                pod.hear(answers, last);
+                last.map(|at| (pod.name.clone(), at))
+            });
+        let heard = futures::future::join_all(silent).await;
+        let has_silent = !heard.is_empty();
+        if has_silent {
+            self.0.lock().await.insert(job_uid.to_owned(), heard.into_iter().flatten().collect());
+        }
+        has_silent
     }
 }
 

@@ -51,7 +51,7 @@ fn with_no_copy_a_pod_that_vanished_is_not_made_again() {
 #[test]
 fn with_no_copy_an_evicted_pod_is_lost_state() {
     let mut world = World::at_step(3);
-    world.pods[0]["status"] = json!({"phase": "Failed", "reason": "Evicted", "message": "low on memory"});
+    world.fail(0, "Evicted", "low on memory", true);
     assert_holds(&world.says("Failed"), &["StateLost", "Evicted", "low on memory"]);
 }
 

@@ -5,7 +5,10 @@ use shardkeep_crds::Phase;
 use shardkeep_pod::{MAX_METRICS, Progress};
 
 use super::{World, assert_holds, failed};
-use crate::policy::Action::{AnnounceRoster, CreatePod, CreateSecret, CreateService, DeletePod, WriteRoster};
+use crate::policy::Action::{
+    AnnounceRoster, CreatePod, CreateSecret, CreateService, DeletePod, RequestMemory, WriteDisruptionBudget,
+    WriteRoster,
+};
 use crate::policy::{announcements, look_again, reason};
 use crate::view::Cause;
 
@@ -26,7 +29,7 @@ fn a_pod_that_goes_before_the_start_is_made_again() {
     world.delete(0);
     assert_eq!(
         (world.record().phase, world.actions()),
-        (Phase::Pending, vec![CreatePod { index: 0, generation: 2 }])
+        (Phase::Pending, vec![CreateSecret, CreatePod { index: 0, generation: 2 }])
     );
 }
 
@@ -36,7 +39,9 @@ fn the_roster_is_published_only_after_the_start_is_recorded() {
     assert_eq!(world.actions(), []);
     assert_eq!(world.record().roster.generation, 1);
     let actions = world.actions();
-    let [WriteRoster(roster), AnnounceRoster { .. }, AnnounceRoster { .. }] = &actions[..] else {
+    let [WriteDisruptionBudget { .. }, WriteRoster(roster), AnnounceRoster { .. }, AnnounceRoster { .. }] =
+        &actions[..]
+    else {
         panic!("{actions:?}")
     };
     let peers = ["10.0.1.0:29402", "10.0.1.1:29402"];
@@ -80,7 +85,7 @@ fn progress_is_bounded_and_never_goes_back() {
     let metrics = (0..100).map(|n| (format!("{n}{}", "é".repeat(500)), "9".repeat(500))).collect();
     world.reports.progress = Some(Progress { generation: 1, step: 7, metrics, ..Progress::default() });
     let status = world.record();
-    assert!(status.metrics.len() == MAX_METRICS && json!(status).to_string().len() < 2048);
+    assert!(status.metrics.len() == MAX_METRICS && json!(status).to_string().len() < 2304);
     world.reports.progress = Some(Progress::default());
     assert_eq!(world.record(), status);
 }
@@ -126,4 +131,31 @@ fn pods_that_outlast_the_job_are_deleted_after_a_grace_and_stopped_ones_are_kept
     assert_eq!(world.actions(), [DeletePod { pod: "gpt2-1-abcde-1".into(), force: false }]);
     world.pods.clear();
     assert_eq!((world.actions(), world.record()), (vec![], status));
+}
+
+#[test]
+fn deleted_objects_are_made_again_and_hold_up_no_job_that_has_started() {
+    let mut world = World::with_checkpoint();
+    world.others.clear();
+    let actions = world.actions();
+    assert!(
+        matches!(actions[..], [CreateService, WriteDisruptionBudget { .. }, WriteRoster(_)]),
+        "{actions:?}"
+    );
+    assert!(!CreateSecret.is_required(&world.job) && CreateSecret.is_required(&World::new().job));
+    world.settle();
+    world.pods[1]["status"] = json!({"hostIP": "192.168.0.1"});
+    assert!(world.actions().contains(&CreateSecret));
+}
+
+#[test]
+fn a_sidecar_requests_the_memory_that_it_holds() {
+    let mut world = World::training();
+    world.pods[1]["status"]["qosClass"] = json!("Burstable");
+    world.reports.progress =
+        Some(Progress { generation: 1, host_bytes: (3 << 30) + 5, ..Progress::default() });
+    world.record();
+    assert_eq!(world.actions(), [RequestMemory { pod: "gpt2-1-abcde-1".into(), bytes: 3 << 30 }]);
+    world.pods[1]["spec"]["initContainers"][1]["resources"] = json!({"requests": {"memory": "3Gi"}});
+    assert_eq!(world.actions(), []);
 }

@@ -5,21 +5,13 @@ use shardkeep_crds::Phase;
 
 use super::{World, assert_holds, ended, failed, pod_for};
 use crate::objects::with_restart_rule;
-use crate::policy::Action::{CreatePod, DeletePod};
-use crate::policy::look_again;
+use crate::policy::Action::{CreatePod, CreateSecret, DeletePod, WriteDisruptionBudget};
+use crate::policy::{self, look_again};
 use crate::view::Cause;
-
-fn with_checkpoint() -> World {
-    let mut world = World::at_step(20);
-    world.job.spec.checkpoint =
-        serde_json::from_value(json!({"uri": "/data/gpt2", "volume": {"nfs": {}}})).unwrap();
-    assert_eq!(world.settle().unwrap().policy.checkpoint.unwrap().uri, "/checkpoints/gpt2");
-    world
-}
 
 #[test]
 fn an_evicted_pod_is_replaced_for_free_but_only_once_it_has_written_its_checkpoint() {
-    let mut world = with_checkpoint();
+    let mut world = World::with_checkpoint();
     world.job.spec.recovery.max_restarts = 0;
     world.delete(1);
     assert_eq!(world.settle(), None);
@@ -32,7 +24,7 @@ fn an_evicted_pod_is_replaced_for_free_but_only_once_it_has_written_its_checkpoi
 
 #[test]
 fn a_pod_on_a_dead_node_is_given_up_on_time_and_deleted_by_force() {
-    let mut world = with_checkpoint();
+    let mut world = World::with_checkpoint();
     world.pods[0]["status"]["conditions"] = json!([
         {"type": "ContainersReady", "status": "True"},
         {"type": "Ready", "status": "False", "lastTransitionTime": world.now()},
@@ -43,17 +35,23 @@ fn a_pod_on_a_dead_node_is_given_up_on_time_and_deleted_by_force() {
     assert_eq!(world.actions(), []);
     world.seconds += 1;
     world.record();
-    let replace =
-        [DeletePod { pod: "gpt2-0-abcde-1".into(), force: true }, CreatePod { index: 0, generation: 2 }];
+    let replace = [
+        DeletePod { pod: "gpt2-0-abcde-1".into(), force: true },
+        WriteDisruptionBudget { min_available: 2 },
+        CreateSecret,
+        CreatePod { index: 0, generation: 2 },
+    ];
     assert_eq!(world.actions(), replace);
 }
 
 #[test]
 fn sidecars_that_keep_dying_at_one_step_use_up_the_budget() {
-    let mut world = with_checkpoint();
+    let mut world = World::with_checkpoint();
     for _ in 0..4 {
         assert_eq!(world.record().phase, Phase::Running);
         world.sidecar(1)["lastState"] = ended(137, "OOMKilled", "");
+        world.record();
+        world.seconds += 60;
         world.settle();
     }
     assert_holds(
@@ -68,11 +66,14 @@ fn a_killed_trainer_container_that_kubelet_restarts_is_no_loss() {
     world.pods[1] = with_restart_rule(&world.job, &world.pods[1]).unwrap();
     *world.trainer(1) = ended(137, "OOMKilled", "");
     assert_eq!((world.settle(), world.record().roster.pods), (None, vec![1, 1]));
+    // An API server with the feature gate off has dropped the rule, so nothing will restart the container.
+    world.pods[1]["spec"]["containers"][0].as_object_mut().unwrap().remove("restartPolicyRules");
+    assert_holds(&world.says("Failed"), &["raise its resources.limits.memory"]);
 }
 
 #[test]
 fn suspending_and_resizing_keep_the_pods_until_they_have_a_checkpoint() {
-    let mut world = with_checkpoint();
+    let mut world = World::with_checkpoint();
     world.job.spec.suspend = true;
     assert!(world.settle().unwrap().policy.suspends && world.pods.len() == 2);
     *world.trainer(0) = failed("Stopped", "");
@@ -118,7 +119,7 @@ fn a_checkpoint_folder_needs_a_volume_which_may_be_the_trainers() {
 
 #[test]
 fn a_job_that_has_lost_every_copy_is_suspended_without_waiting_for_pods() {
-    let mut world = with_checkpoint();
+    let mut world = World::with_checkpoint();
     (world.job.spec.recovery.peer_copies, world.job.spec.suspend) = (1, true);
     world.pods.clear();
     world.record();
@@ -127,7 +128,7 @@ fn a_job_that_has_lost_every_copy_is_suspended_without_waiting_for_pods() {
 
 #[test]
 fn a_policy_that_refuses_a_replacement_only_holds_the_job_up() {
-    let mut world = with_checkpoint();
+    let mut world = World::with_checkpoint();
     world.pods.pop();
     world.reports.refusal = Some(Cause::new("InvalidTemplate", "denied"));
     assert_eq!(world.says("Running"), "Blocked: denied");
@@ -135,10 +136,39 @@ fn a_policy_that_refuses_a_replacement_only_holds_the_job_up() {
 
 #[test]
 fn a_fatal_code_counts_when_the_whole_container_is_killed() {
-    let mut world = with_checkpoint();
+    let mut world = World::with_checkpoint();
     let rule = json!({"action": "FailJob", "onExitCodes": {"operator": "In", "values": [137]}});
     world.job.spec.pod_failure_policy = serde_json::from_value(json!({"rules": [rule]})).unwrap();
     assert_eq!(with_restart_rule(&world.job, &world.pods[1]), None);
     *world.trainer(1) = ended(137, "OOMKilled", "");
     assert_holds(&world.says("Failed"), &["PodFailurePolicy", "raise its resources.limits.memory"]);
+}
+
+#[test]
+fn a_pod_whose_sidecar_answers_is_kept_however_long_its_node_is_silent() {
+    let mut world = World::at_step(20);
+    world.pods[0]["status"]["conditions"] = json!([
+        {"type": "ContainersReady", "status": "True"},
+        {"type": "Ready", "status": "False", "lastTransitionTime": world.now()},
+    ]);
+    world.seconds = 120;
+    let last = Some(world.now());
+    for (seconds, answers, phase) in
+        [(200, true, Phase::Running), (149, false, Phase::Running), (150, false, Phase::Failed)]
+    {
+        world.seconds = seconds;
+        let mut observed = world.observed();
+        observed.pods[0].hear(answers, last);
+        assert_eq!(policy::status(&world.job, &observed, &world.reports, world.now()).phase, phase);
+    }
+}
+
+#[test]
+fn a_replacement_gets_the_runtime_that_the_others_run() {
+    let mut world = World::launched();
+    world.pods[0]["spec"]["initContainers"][0]["image"] = json!("shardkeep:released");
+    world.settle();
+    world.pods.pop();
+    world.settle();
+    assert_eq!(world.pods[1]["spec"]["initContainers"][1]["image"], "shardkeep:released");
 }

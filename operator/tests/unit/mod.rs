@@ -1,6 +1,8 @@
 //! The operator's pure parts. They are private, so `lib.rs` includes these tests as a module.
 
+mod blame;
 mod endings;
+mod evictions;
 mod gangs;
 mod lifecycle;
 mod members;
@@ -15,7 +17,7 @@ use shardkeep_pod::{Failure, Outcome, Progress, Roster};
 use crate::names;
 use crate::objects::{self, RuntimeDefaults};
 use crate::policy::{self, Action, Observed, Reports};
-use crate::view::PodView;
+use crate::view::{Owned, PodView};
 
 fn job(spec: Value) -> TrainingJob {
     let metadata = json!({"name": "gpt2", "namespace": "ml", "uid": "abcde-12345", "generation": 1});
@@ -54,6 +56,7 @@ fn failed(reason: &str, message: &str) -> Value {
 struct World {
     job: TrainingJob,
     pods: Vec<Value>,
+    others: Vec<Owned>,
     reports: Reports,
     seconds: i64,
 }
@@ -62,7 +65,8 @@ impl World {
     fn new() -> Self {
         let template = json!({"spec": {"containers": [{"name": "main", "command": ["train"]}]}});
         let job = job(json!({"replicas": 2, "template": template}));
-        let mut world = Self { job, pods: Vec::new(), reports: Reports::default(), seconds: 0 };
+        let mut world =
+            Self { job, pods: Vec::new(), others: Vec::new(), reports: Reports::default(), seconds: 0 };
         world.record();
         world
     }
@@ -89,6 +93,23 @@ impl World {
         world
     }
 
+    /// The same at step 20, with a checkpoint.
+    fn with_checkpoint() -> Self {
+        let mut world = Self::at_step(20);
+        world.job.spec.checkpoint =
+            serde_json::from_value(json!({"uri": "/data/gpt2", "volume": {"nfs": {}}})).unwrap();
+        assert_eq!(world.settle().unwrap().policy.checkpoint.unwrap().uri, "/checkpoints/gpt2");
+        world
+    }
+
+    /// Pod 0 reports a step of the current generation.
+    fn step_to(&mut self, step: u64) {
+        let generation = self.record().roster.generation;
+        self.reports.progress = Some(Progress { generation, step, ..Progress::default() });
+        self.settle();
+        self.reports.progress = None;
+    }
+
     /// Carries out the actions, in a cluster whose pods start and go at once. Returns any roster that is written.
     fn obey(&mut self) -> Option<Roster> {
         let (mut written, named) = (None, |pod: &Value, name: &str| pod["metadata"]["name"] == name);
@@ -96,6 +117,7 @@ impl World {
             match action {
                 Action::CreatePod { index, generation } => {
                     let mut pod = pod_for(&self.job, index, generation).unwrap();
+                    pod["spec"]["nodeName"] = json!(format!("node-{generation}-{index}"));
                     pod["status"] = json!({
                         "phase": "Running",
                         "podIP": format!("10.0.{generation}.{index}"),
@@ -115,7 +137,14 @@ impl World {
                     let marked = self.pods.iter_mut().find(|other| named(other, &pod)).unwrap();
                     marked["metadata"]["annotations"][names::RETRIABLE_ANNOTATION] = json!("false");
                 }
-                Action::WriteRoster(roster) => written = Some(*roster),
+                Action::WriteRoster(roster) => {
+                    self.others.push(Owned::Roster);
+                    written = Some(*roster);
+                }
+                Action::CreateService => self.others.push(Owned::Service),
+                Action::WriteDisruptionBudget { min_available } => {
+                    self.others.insert(0, Owned::DisruptionBudget(min_available));
+                }
                 _ => {}
             }
         }
@@ -144,13 +173,22 @@ impl World {
         &mut self.pods[index]["status"]["initContainerStatuses"][0]
     }
 
+    /// Kubelet has failed the pod, with `DisruptionTarget` if the cluster is to blame.
+    fn fail(&mut self, index: usize, reason: &str, message: &str, is_disrupted: bool) {
+        let notice =
+            json!({"type": "DisruptionTarget", "status": "True", "reason": reason, "message": message});
+        let conditions = Vec::from_iter(is_disrupted.then_some(notice));
+        self.pods[index]["status"] =
+            json!({"phase": "Failed", "reason": reason, "message": message, "conditions": conditions});
+    }
+
     fn delete(&mut self, index: usize) {
         self.pods[index]["metadata"]["deletionTimestamp"] = json!("2030-01-01T00:00:00Z");
     }
 
     fn observed(&self) -> Observed {
         let view = |pod: &Value| PodView::of(&serde_json::from_value(pod.clone()).unwrap()).unwrap();
-        Observed::new(&self.job, self.pods.iter().map(view).collect(), !self.pods.is_empty())
+        Observed::new(&self.job, self.pods.iter().map(view).collect(), self.others.clone())
     }
 
     fn now(&self) -> Timestamp {

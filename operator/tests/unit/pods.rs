@@ -112,3 +112,59 @@ fn fields_of_the_wrong_type_are_left_for_the_api_server() {
     );
     assert_eq!(pod["spec"]["volumes"], 3);
 }
+
+#[test]
+fn a_hosted_sidecars_variables_replace_none_of_the_trainers() {
+    let own = json!({"name": "AWS_REGION", "value": "mine"});
+    let env = json!([{"name": "AWS_REGION", "valueFrom": {}}, {"name": "URL", "value": "$(AWS_REGION) $$(AWS_REGION)"}]);
+    let template = json!({"spec": {"containers": [{"name": "a", "env": [own]}]}});
+    let pod = pod_of(&job(json!({"device": "cuda", "runtime": {"env": env}, "template": template})), 0);
+    let expected = [
+        own,
+        json!({"name": "SHARDKEEP_SIDECAR_AWS_REGION", "valueFrom": {}}),
+        json!({"name": "SHARDKEEP_SIDECAR_URL", "value": "$(SHARDKEEP_SIDECAR_AWS_REGION) $$(AWS_REGION)"}),
+    ];
+    assert_eq!(pod["spec"]["containers"][0]["env"].as_array().unwrap()[..3], expected);
+}
+
+#[test]
+fn a_sidecar_of_its_own_finds_the_driver_and_mounts_what_it_is_given() {
+    let mount = json!({"name": "ca", "mountPath": "/ca"});
+    let spec = json!({
+        "device": "cuda", "gpu": {"deviceClassName": "gpu"}, "runtime": {"volumeMounts": [mount]},
+        "template": {"spec": {"containers": [{"name": "a"}]}},
+    });
+    let sidecar = &pod_of(&job(spec), 0)["spec"]["initContainers"][1];
+    assert!(sidecar["volumeMounts"].as_array().unwrap().contains(&mount));
+    assert_eq!(names(&sidecar["env"]), ["LD_LIBRARY_PATH"]);
+}
+
+#[test]
+fn a_guaranteed_template_stays_guaranteed() {
+    let fixed = json!({"limits": {"cpu": 8, "memory": "4Gi"}, "requests": {"cpu": "8000m"}});
+    let asked = json!({"requests": {"memory": "9Gi"}});
+    for (resources, device, runtime, limits) in [
+        (&fixed, "cpu", Value::Null, json!({"cpu": 1, "memory": "4Gi"})),
+        (&fixed, "cpu", asked.clone(), json!({"cpu": 1, "memory": "9Gi"})),
+        (&fixed, "cuda", asked.clone(), json!({"cpu": 1, "memory": "4Gi"})),
+        (&json!({"limits": {"memory": "4Gi"}}), "cpu", asked, Value::Null),
+    ] {
+        let template = json!({"spec": {"containers": [{"name": "a", "resources": resources}]}});
+        let pod = pod_of(
+            &job(json!({"device": device, "runtime": {"resources": runtime}, "template": template})),
+            0,
+        );
+        for added in pod["spec"]["initContainers"].as_array().unwrap() {
+            assert_eq!(added["resources"]["limits"], limits);
+        }
+    }
+}
+
+#[test]
+fn pods_with_copies_are_spread_unless_the_template_says_how() {
+    for (copies, given, count) in [(0, Value::Null, 0), (1, Value::Null, 1), (1, json!([]), 0)] {
+        let template = json!({"spec": {"topologySpreadConstraints": given, "containers": [{"name": "a"}]}});
+        let pod = pod_of(&job(json!({"recovery": {"peerCopies": copies}, "template": template})), 0);
+        assert_eq!(pod["spec"]["topologySpreadConstraints"].as_array().map_or(0, Vec::len), count);
+    }
+}

@@ -21,6 +21,9 @@ pub use text::shorten;
 /// Where a sidecar serves its [`Progress`] over HTTP.
 pub const STATUS_PATH: &str = "/status";
 
+/// Starts the names of a container's variables that are for the sidecar which its launcher hosts.
+pub const SIDECAR_ENV_PREFIX: &str = "SHARDKEEP_SIDECAR_";
+
 /// The media type of metrics for Prometheus.
 pub const METRICS_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -122,6 +125,8 @@ pub struct Progress {
     pub metrics: BTreeMap<String, String>,
     /// Bytes of weights, gradients and optimizer state that this pod's ranks keep, without their caches.
     pub state_bytes: u64,
+    /// Bytes of the host's memory that the sidecar holds, caches included.
+    pub host_bytes: u64,
     /// What the pod is waiting for, if that is taking long.
     pub waiting: Option<String>,
     /// How often the trainers were restarted.

@@ -288,7 +288,11 @@ impl Launcher<'_> {
 
 fn host_sidecar(command: &[OsString]) -> Result<Option<Pid>> {
     let [program, arguments @ ..] = command else { return Ok(None) };
-    let child = Command::new(program).args(arguments).stdin(Stdio::null()).stdout(Stdio::null()).spawn();
+    let own = std::env::vars_os().filter_map(|(name, value)| {
+        Some((name.to_str()?.strip_prefix(shardkeep_pod::SIDECAR_ENV_PREFIX)?.to_owned(), value))
+    });
+    let child =
+        Command::new(program).args(arguments).envs(own).stdin(Stdio::null()).stdout(Stdio::null()).spawn();
     Ok(Some(family::release(child.map_err(cannot("start the sidecar, which needs an image with glibc"))?)))
 }
 
