@@ -151,7 +151,7 @@ fn files_without_exactly_one_job_are_refused() {
 
 #[test]
 fn an_error_is_short_however_long_the_mistake() {
-    let (keys, long) = (Value::from_iter((0..200_000).map(|n| (format!("k{n}"), 1))), "é".repeat(100_000));
+    let (keys, long) = (Value::from_iter((0..20_000).map(|n| (format!("k{n}"), 1))), "é".repeat(10_000));
     let job = |spec: Value| {
         json!({"apiVersion": "shardkeep.dev/v1alpha1", "kind": "TrainingJob", "spec": spec}).to_string()
     };

@@ -44,6 +44,15 @@ class Namespace:
         task = found.removeprefix("containerd://")
         self.cluster.ctr(pod["spec"]["nodeName"], "tasks", "kill", f"--signal={signal}", task)
 
+    def evict(self, pod: dict) -> str:
+        eviction = {
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"name": pod["metadata"]["name"]},
+        }
+        path = f"/api/v1/namespaces/{self.name}/pods/{pod['metadata']['name']}/eviction"
+        return self.cluster.kubectl("create", "--raw", path, "--filename=-", input=json.dumps(eviction))
+
     def metrics(self, pod: dict, port: int) -> str:
         path = f"/api/v1/namespaces/{self.name}/pods/{pod['metadata']['name']}:{port}/proxy/metrics"
         return self.cluster.kubectl("get", "--raw", path, timeout=5)

@@ -1,6 +1,5 @@
 """Jobs outlive what a cluster does to them, and complete."""
 
-import json
 import os
 import re
 
@@ -104,10 +103,7 @@ def test_with_a_checkpoint_a_job_is_evicted_suspended_and_resized(namespace):
     )
 
     def evict():
-        pod = name(namespace.pods()[1])
-        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
-        path = f"/api/v1/namespaces/{namespace.name}/pods/{pod}/eviction"
-        namespace.cluster.kubectl("create", "--raw", path, "--filename=-", input=json.dumps(eviction))
+        wait_until("the budget to allow it", lambda: namespace.evict(namespace.pods()[1]), 30)
 
     def suspend_and_resume():
         namespace.patch(suspend=True)

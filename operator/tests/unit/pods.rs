@@ -168,3 +168,19 @@ fn pods_with_copies_are_spread_unless_the_template_says_how() {
         assert_eq!(pod["spec"]["topologySpreadConstraints"].as_array().map_or(0, Vec::len), count);
     }
 }
+
+#[test]
+fn the_manuals_rdma_and_efa_jobs_give_the_trainer_the_network_beside_its_gpus() {
+    let blocks =
+        include_str!("../../../docs/gpus.md").split("```yaml\n").filter_map(|rest| rest.split("```").next());
+    for resource in ["rdma/rdma_shared_device_a", "vpc.amazonaws.com/efa"] {
+        let shown = blocks.clone().find(|block| block.contains(resource)).unwrap();
+        let manifest = format!("apiVersion: shardkeep.dev/v1alpha1\nkind: TrainingJob\n{shown}");
+        let pod = pod_of(&shardkeep_crds::load(Some(manifest.as_bytes()), &[]).unwrap(), 0);
+        let trainer = &pod["spec"]["containers"][0];
+        let limits = &trainer["resources"]["limits"];
+        assert!(limits[resource].is_number() && limits["nvidia.com/gpu"] == 8, "{limits}");
+        assert_eq!(trainer["securityContext"]["capabilities"]["add"], json!(["IPC_LOCK"]));
+        assert_eq!(names(&trainer["env"]).len(), 2);
+    }
+}

@@ -1,0 +1,35 @@
+"""What a cluster does to jobs in the ordinary course of things."""
+
+import json
+
+import pytest
+from devtools.shell import Failure, wait_until
+
+IDLE = ["-c", "import signal; signal.pause()"]
+FILL = "import signal; open('/tmp/big', 'wb').write(bytes(8 << 20)); signal.pause()"
+
+
+def test_a_job_that_could_not_survive_blocks_a_drain_and_gets_deleted_objects_back(namespace):
+    job = namespace.job(*IDLE)
+    job["spec"]["template"]["spec"]["containers"][0]["resources"] = {
+        "limits": {"cpu": "50m", "memory": "128Mi"}
+    }
+    namespace.apply(job)
+    wait_until("the reason", lambda: "set checkpoint" in namespace.condition("Evictable").get("message", ""))
+    namespace.kubectl("wait", "--for=condition=Running", "trainingjob/job", "--timeout=1m")
+    [pod] = namespace.pods()
+    assert pod["status"]["qosClass"] == "Guaranteed"
+
+    kinds, own = "services,configmaps,networkpolicies,poddisruptionbudgets", "--selector=shardkeep.dev/job"
+    namespace.kubectl("delete", kinds, own, "--wait=false")
+    wait_until("the objects", lambda: len(namespace.get(kinds, own)["items"]) == 4)
+    with pytest.raises(Failure, match="disruption budget"):
+        namespace.evict(pod)
+
+
+def test_a_pod_over_its_own_storage_limit_fails_the_job(namespace):
+    job = namespace.job("-c", FILL)
+    job["spec"]["template"]["spec"]["containers"][0]["resources"] = {"limits": {"ephemeral-storage": "1Mi"}}
+    namespace.apply(job)
+    failed = namespace.wait_for_end("Failed")
+    assert (failed["reason"], "ephemeral" in failed["message"]) == ("PodFailed", True), json.dumps(failed)
