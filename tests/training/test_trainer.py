@@ -85,6 +85,20 @@ def assert_alike(ours, stock):
     assert_close(ours.model.state_dict(), stock.model.state_dict(), rtol=1e-4, atol=1e-5)
 
 
+@on(TWO)
+def test_a_model_that_was_sharded_with_no_optimizer_is_trained(job, folder):
+    stock = make(folder / "stock", llama, transformers.Trainer, use_cpu=True, max_steps=2)
+    stock.train()
+    ours = make(folder / "ours", lambda: shardkeep.shard(llama()), max_steps=2)
+    ours.train()
+    assert_alike(ours, stock)
+
+    unclear = make(folder / "unclear")
+    shardkeep.shard(unclear.model.model)
+    with pytest.raises(shardkeep.Error, match=r"embed_tokens.weight is frozen only because"):
+        unclear.train()
+
+
 @on(ALONE, TWO)
 @pytest.mark.parametrize("build", [llama, lora])
 def test_it_matches_the_stock_trainer(job, build, folder):

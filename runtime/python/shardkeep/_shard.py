@@ -6,19 +6,23 @@ import itertools
 import json
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.nn.modules.module import (
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from . import _torch
 from ._io import load, recipe, save
 from ._native import Error
 from ._optim import optimizer as _optimizer
-from ._params import gradients, precision
+from ._params import casts, gradients, hooks, precision
 from ._params.gradients import ShardedParameter
 from ._params.survey import survey
 from ._params.weight import exact, refuse_max_norm
@@ -46,7 +50,7 @@ def shard(
     """
     if not isinstance(model, nn.Module):
         raise Error(f"shard() takes a torch.nn.Module first, not a {type(model).__name__}")
-    if isinstance(model, nn.parallel.DistributedDataParallel):
+    if any(isinstance(module, DistributedDataParallel) for module in model.modules()):
         raise Error("shard() takes the place of DistributedDataParallel; give it the bare model")
     if optimizer is not None:
         _optimizer.check(optimizer)
@@ -57,7 +61,7 @@ def shard(
             refuse_max_norm(f"{name}.weight".lstrip("."))
     parameters, kept = survey(model, optimizer, may_be_empty=weights is not None)
     loaders = {} if weights is None else load.locate(model, parameters | kept, weights)
-    dtypes = precision.narrowed(model, list(parameters.values()))
+    dtypes = precision.narrowed(model, parameters, loaders)
     layouts = {
         name: torch.empty_like(p, dtype=dtypes.get(p), device="meta") for name, p in parameters.items()
     }
@@ -79,6 +83,7 @@ def shard(
                 layouts[name],
                 trainable[name],
                 state.is_kept(call),
+                parameter in dtypes,
             )
             if not stored.is_restored:
                 memory.write(stored, loaders[parameter]("cpu") if parameter in loaders else parameter)
@@ -89,11 +94,11 @@ def shard(
             memory.share(tensor)
 
     _hook_modules(model)
-    precision.cast_inputs(model, dtypes)
     if dtypes:
+        casts.hook_modules(model, dtypes)
         precision.average_masters()
     if optimizer is not None:
-        _thaw(optimizer)
+        _optimizer.thaw(itertools.chain.from_iterable(group["params"] for group in optimizer.param_groups))
         _optimizer.attach(optimizer)
     state.add_model(model, functools.partial(recipe.describe, model))
     if device().type == "cuda":
@@ -109,12 +114,20 @@ def _without_weak_references(model: nn.Module) -> Iterator[None]:
         for module in model.modules():
             if isinstance(module, nn.RNNBase):
                 undo.callback(_torch.drop_flat_weights(module))
-                vars(module)["flatten_parameters"] = _leave_unflattened
         yield
 
 
-def _leave_unflattened() -> None:
-    """On a GPU, flattening would ask for the weights' addresses."""
+def _unless_sharded(flatten: Callable[[nn.RNNBase], None]) -> Callable[[nn.RNNBase], None]:
+    @functools.wraps(flatten)
+    def flatten_parameters(self: nn.RNNBase) -> None:
+        if not _has_sharded(self):
+            flatten(self)
+
+    return flatten_parameters
+
+
+def _has_sharded(module: nn.Module) -> bool:
+    return any(isinstance(parameter, ShardedParameter) for parameter in module.parameters())
 
 
 def _rehearse_swap(name: str, parameter: nn.Parameter) -> None:
@@ -124,7 +137,7 @@ def _rehearse_swap(name: str, parameter: nn.Parameter) -> None:
     except RuntimeError as error:
         raise Error(
             f"cannot shard {name} while a view of it, an output computed from it or a weak reference to it "
-            f"is alive; delete those before shard() ({error})"
+            f"is alive, or DistributedDataParallel wraps it; delete those before shard() ({error})"
         ) from None
 
 
@@ -162,18 +175,12 @@ def _replace(parameter: Any, stored: Stored) -> None:
     parameter.requires_grad_(stored.is_trained)._awaits_optimizer = awaits_optimizer
 
 
-def _thaw(optimizer: Optimizer) -> None:
-    for parameter in itertools.chain.from_iterable(group["params"] for group in optimizer.param_groups):
-        if isinstance(parameter, ShardedParameter) and parameter._awaits_optimizer:
-            parameter.requires_grad_(True)
-
-
 def _hook_modules(model: nn.Module) -> None:
     for module in model.modules():
         if _torch.own_parameters(module) and module not in session[_Hooked]:
             session[_Hooked].add(module)
-            module.register_state_dict_post_hook(save.put_master_weights)
-            module.register_load_state_dict_pre_hook(_load_by_copying)
+            saving = module.register_state_dict_post_hook(save.put_master_weights)
+            hooks.leave_out_of_copies([saving, module.register_load_state_dict_pre_hook(_load_by_copying)])
 
 
 def _load_by_copying(module: nn.Module, state: Any, prefix: str, metadata: dict[str, Any], *_: Any) -> None:
@@ -190,6 +197,16 @@ def _guard_process() -> None:
     watchdog.watch()
     _optimizer.intercept_steps()
     register_module_parameter_registration_hook(_refuse_replacement)
+    register_module_module_registration_hook(_refuse_wrapper)
+    _torch.patch("flatten", _unless_sharded)
+
+
+def _refuse_wrapper(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if isinstance(parent, DistributedDataParallel) and child is not None and _has_sharded(child):
+        raise Error(
+            "DistributedDataParallel cannot wrap a sharded model, whose gradients shardkeep averages "
+            "already; use the model as shard() returned it"
+        )
 
 
 def _refuse_replacement(module: nn.Module, name: str, new: nn.Parameter | None) -> None:

@@ -28,6 +28,8 @@ PATCHED: dict[str, tuple[Any, str]] = {
     "recv_anysource": (dist.ProcessGroup, "recv_anysource"),
     # To give it master weights.
     "average": (AveragedModel, "update_parameters"),
+    # On a GPU it would ask for the weights' addresses.
+    "flatten": (nn.RNNBase, "flatten_parameters"),
     # Only inside `empty_weights`.
     "new_parameter": (nn.Parameter, "__new__"),
     # Only inside `profile`.
@@ -98,8 +100,14 @@ def schema(op: OpOverload) -> Any:
     return op._schema
 
 
-def is_composite(op: OpOverload) -> bool:
-    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
+def is_composite(op: OpOverload, device: torch.device) -> bool:
+    """Whether PyTorch would run it as other operators there. A kernel of its own comes first."""
+
+    def has_kernel(key: str) -> bool:
+        return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+
+    own = (device.type.upper(), "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+    return has_kernel("CompositeImplicitAutograd") and not any(map(has_kernel, own))
 
 
 # Autograd
@@ -117,6 +125,15 @@ def is_in_backward() -> bool:
 
 def after_backward(callback: Callable[[], Any]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def set_for_backward(key: str, value: bool) -> None:
+    """Sets a flag of this thread, which autograd hands on to the threads that run its backward passes."""
+    torch._C._stash_obj_in_tls(key, value)
+
+
+def is_set_for_backward(key: str) -> bool:
+    return torch._C._is_key_in_tls(key) and bool(torch._C._get_obj_in_tls(key))
 
 
 def gradient_hooks(tensor: Any) -> tuple[Any, Any]:

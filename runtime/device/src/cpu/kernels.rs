@@ -7,6 +7,8 @@ use shardkeep_core::{Adam, Sgd};
 use crate::PAGE_ELEMENTS;
 
 /// A type that weights and gradients are stored in. Arithmetic is always in `f32`.
+///
+/// The way to `f32` and back keeps every bit, even of a NaN, since frozen weights may be packed integers.
 pub(super) trait Element: Pod {
     fn widen(self) -> f32;
     fn narrow(value: f32) -> Self;
@@ -35,19 +37,30 @@ impl Element for bf16 {
     fn narrow(value: f32) -> Self {
         let bits = value.to_bits();
         let to_nearest_even = bits.wrapping_add(0x7fff + (bits >> 16 & 1)) >> 16;
-        Self::from_bits(if value.is_nan() { Self::NAN.to_bits() } else { to_nearest_even as u16 })
+        let nan = bits >> 16 | if bits & 0x7f_0000 == 0 { 0x40 } else { 0 };
+        Self::from_bits(if value.is_nan() { nan } else { to_nearest_even } as u16)
     }
 }
 
 impl Element for f16 {
     #[inline(always)]
     fn widen(self) -> f32 {
-        self.to_f32_const()
+        let bits = u32::from(self.to_bits());
+        if self.is_nan() {
+            f32::from_bits(bits >> 15 << 31 | 0x7f80_0000 | (bits & 0x3ff) << 13)
+        } else {
+            self.to_f32_const()
+        }
     }
 
     #[inline(always)]
     fn narrow(value: f32) -> Self {
-        Self::from_f32_const(value)
+        let (sign, payload) = (value.to_bits() >> 31 << 15, value.to_bits() >> 13 & 0x3ff);
+        if value.is_nan() && payload != 0 {
+            Self::from_bits((sign | 0x7c00 | payload) as u16)
+        } else {
+            Self::from_f32_const(value)
+        }
     }
 }
 
@@ -210,6 +223,14 @@ impl SgdKernel {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn every_16_bit_pattern_comes_back_from_f32() {
+        for bits in 0..=u16::MAX {
+            assert_eq!(bf16::narrow(bf16::from_bits(bits).widen()).to_bits(), bits);
+            assert_eq!(f16::narrow(f16::from_bits(bits).widen()).to_bits(), bits);
+        }
+    }
 
     #[test]
     fn bf16_rounds_as_the_half_crate_does() {

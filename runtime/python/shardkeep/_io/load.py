@@ -71,7 +71,7 @@ def locate(
         loaders, findings = _locate(model, tensors, weights) if is_first else ({}, _Findings())
     except Error as error:
         loaders, findings = {}, _Findings(error=str(error))
-    findings = _share(findings)
+    findings = _Findings(**json.loads(memory.share_text(json.dumps(asdict(findings)))))
     if findings.error:
         raise Error(findings.error)
 
@@ -95,15 +95,6 @@ def locate(
             if names:
                 warnings.warn(f"{weights} {text.format(_some(names))}", stacklevel=3)
     return loaders | drawn
-
-
-def _share(findings: _Findings) -> _Findings:
-    data = json.dumps(asdict(findings)).encode()
-    size = torch.tensor([len(data)], device="cpu")
-    memory.share(size)
-    message = torch.tensor(list(data.ljust(int(size))), dtype=torch.uint8, device="cpu")
-    memory.share(message)
-    return _Findings(**json.loads(bytes(message.tolist())))
 
 
 def _locate(

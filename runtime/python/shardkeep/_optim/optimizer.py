@@ -4,10 +4,11 @@ import functools
 import itertools
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch import nn
 from torch.optim import SGD, AdamW, Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -69,15 +70,16 @@ def _rule(optimizer: Optimizer, group: _Group) -> dict[str, Any]:
 def attach(optimizer: Optimizer) -> None:
     """Takes over an optimizer whose parameters are sharded, with any state that it has."""
     if optimizer in session.optimizers:
-        return
+        return _note_holder(optimizer)
     session.optimizers[optimizer] = next(session.optimizer_numbers)
+    _note_holder(optimizer)
     for parameter in _parameters(optimizer):
         _write_state(optimizer, parameter, optimizer.state.pop(parameter, {}))
     moments.seal(optimizer)
     optimizer.register_state_dict_post_hook(_add_state, prepend=True)
     optimizer.register_load_state_dict_pre_hook(_take_state)
     optimizer.register_load_state_dict_post_hook(moments.seal_afresh, prepend=True)
-    optimizer.register_step_post_hook(_note_spent)
+    optimizer.register_step_post_hook(_after_step)
 
 
 @functools.cache
@@ -88,6 +90,8 @@ def intercept_steps() -> None:
 
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Steps inside the closure. The optimizer's own code then finds no gradients, and does nothing."""
+    if not any(group["params"] for group in optimizer.param_groups):
+        _refuse_empty()
     if optimizer not in session.optimizers:
         for parameter in _parameters(optimizer):
             raise Error(
@@ -103,6 +107,40 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
         return loss
 
     return (optimizer, step), {}
+
+
+def _refuse_empty() -> None:
+    """An optimizer of the parameters that require gradients is empty if `shard` has frozen them all."""
+    for model in session.models:
+        for parameter in awaiting_optimizer(module) if (module := model.module()) is not None else ():
+            raise Error(
+                f"this optimizer has no parameters, and {parameter._stored.name} is frozen because shard() "
+                "was given no optimizer; make the optimizer first, and call shardkeep.shard(model, optimizer)"
+            )
+
+
+def awaiting_optimizer(module: nn.Module) -> list[ShardedParameter]:
+    """The parameters that are frozen only because `shard` had no optimizer for them."""
+    return [p for p in module.parameters() if isinstance(p, ShardedParameter) and p._awaits_optimizer]
+
+
+def thaw_model(model: nn.Module) -> None:
+    """For a trainer that makes its optimizer of the parameters that require gradients."""
+    waiting = awaiting_optimizer(model)
+    if waiting and any(parameter.requires_grad for parameter in model.parameters()):
+        raise Error(
+            f"{waiting[0]._stored.name} is frozen only because shard() was given no optimizer, beside "
+            "parameters that are trained; call requires_grad_(True) on its module to train it too, or else "
+            "requires_grad_(False)"
+        )
+    thaw(waiting)
+
+
+def thaw(parameters: Iterable[torch.Tensor]) -> None:
+    for parameter in parameters:
+        if isinstance(parameter, ShardedParameter) and parameter._awaits_optimizer:
+            parameter.requires_grad_(True)
+            parameter._stored.is_trained = True
 
 
 def _step(optimizer: Optimizer) -> None:
@@ -121,6 +159,7 @@ def _step(optimizer: Optimizer) -> None:
             {"tensors": [{"start": id, "end": id + 1} for id in ids], "rule": _rule(optimizer, group)}
         )
     number, parameters = session.optimizers[optimizer], _parameters(optimizer)
+    _note_holder(optimizer)
     _refuse_spent(number, parameters)
     moments.seal(optimizer)
     lost_writes.check()
@@ -138,12 +177,20 @@ def _step(optimizer: Optimizer) -> None:
     loop.end_step()
 
 
-def _note_spent(optimizer: Optimizer, *_: Any) -> None:
-    """In plain PyTorch the gradients would still be there for another optimizer."""
-    others = {p._stored.id for o in session.optimizers if o is not optimizer for p in _parameters(o)}
-    for parameter in _parameters(optimizer) if others else ():
-        if parameter._stored.id in others and parameter.requires_grad:
-            parameter._spent_by = session.optimizers[optimizer]
+def _note_holder(optimizer: Optimizer) -> None:
+    number = session.optimizers[optimizer]
+    for parameter in _parameters(optimizer):
+        if number not in parameter._optimizers:
+            parameter._optimizers |= {number}
+
+
+def _after_step(optimizer: Optimizer, *_: Any) -> None:
+    """In plain PyTorch the gradients would still be there, to be zeroed or for another optimizer."""
+    number = session.optimizers[optimizer]
+    for parameter in _parameters(optimizer):
+        parameter._is_stepping = False
+        if len(parameter._optimizers) > 1 and parameter.requires_grad:
+            parameter._spent_by = number
 
 
 def _refuse_spent(number: int, parameters: list[ShardedParameter]) -> None:

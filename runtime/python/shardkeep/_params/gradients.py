@@ -21,6 +21,9 @@ from .weight import Weight
 _Rows = list[tuple[torch.Tensor, torch.Tensor]]
 """Parts of a gradient: indices, and the rows at them."""
 
+# A flag of the passes that `backward` starts.
+_IS_SCALED = "shardkeep.is_scaled"
+
 
 @dataclass
 class Backwards:
@@ -31,8 +34,6 @@ class Backwards:
     """Those, and each step and clip, before which another rank may have run a pass that this one has not."""
     task: int = -1
     """Autograd's number for the latest."""
-    is_scaled: bool = False
-    """Whether `backward` started the one that is running."""
     latest: dict[int, tuple[int, int]] = field(default_factory=dict)
     """For each call of `shard`, the thread and the task that last gave its model a gradient."""
     overtaken: dict[int, set[int]] = field(default_factory=dict)
@@ -42,6 +43,10 @@ class Backwards:
     """The tensors whose gradients have been set to None, until the sidecar next needs to know."""
     rows: dict[int, dict[int, _Rows]] = field(default_factory=dict)
     """By tensor and autograd's task: those that wait for the rest of that tensor's gradient."""
+    present: set[int] = field(default_factory=set)
+    """The tensors whose `.grad` plain PyTorch would have on this rank. A step leaves it there."""
+    zeroed: set[int] = field(default_factory=set)
+    """Those of them that were zeroed. Unlike None, zero is a gradient, with decay and momentum."""
 
 
 class ShardedParameter(Weight, _torch.CountsAsParameter):
@@ -55,8 +60,10 @@ class ShardedParameter(Weight, _torch.CountsAsParameter):
     """Its type before `shard`."""
     _is_held = False
     """Whether this rank has sent a gradient that still counts."""
-    _is_zeroed = False
-    """Whether that was then zeroed. Unlike None, zero is a gradient, with decay and momentum."""
+    _is_stepping = False
+    """Whether the optimizer's own code is running, which must find no gradient."""
+    _optimizers: frozenset[int] = frozenset()
+    """The numbers of those that hold it."""
     _spent_by: int | None = None
     """The optimizer that used up its gradient, if it has others, until `zero_grad()` or a new gradient."""
 
@@ -77,7 +84,8 @@ class ShardedParameter(Weight, _torch.CountsAsParameter):
     def grad(self) -> torch.Tensor | None:
         # After any backward pass, even one that left this parameter out: other ranks may have used it, and
         # `zero_grad()` must act alike on all of them.
-        is_set = self._may_have_gradient() or self._is_zeroed or self._spent_by is not None
+        is_left = self._stored.id in session[Backwards].present and not self._is_stepping
+        is_set = is_left or self._may_have_gradient() or self._spent_by is not None
         return Placeholder.of(self) if is_set else None
 
     @grad.setter
@@ -99,16 +107,20 @@ class ShardedParameter(Weight, _torch.CountsAsParameter):
     def _discard(self) -> None:
         if self._may_have_gradient():
             session[Backwards].discards.append(self._stored.id)
+        session[Backwards].present.discard(self._stored.id)
         self._clear()
 
     def _zero(self) -> None:
-        had_gradient = self._is_held or self._is_zeroed
+        backwards, tensor = session[Backwards], self._stored.id
+        had_gradient = tensor in backwards.present
         self._discard()
-        self._is_zeroed = had_gradient
+        if had_gradient:
+            backwards.present.add(tensor)
+            backwards.zeroed.add(tensor)
 
     def _clear(self) -> None:
-        self._cleared_at = session[Backwards].occasions
-        self._is_held, self._is_zeroed, self._spent_by = False, False, None
+        self._cleared_at, self._is_held, self._spent_by = session[Backwards].occasions, False, None
+        session[Backwards].zeroed.discard(self._stored.id)
 
     def _add_rows(self, accumulator: Any, indices: torch.Tensor, rows: torch.Tensor) -> None:
         """Adds to the gradient that its `accumulator` is about to get, if any. The indices must differ."""
@@ -202,7 +214,7 @@ def _take_gradient(parameter: ShardedParameter) -> None:
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _take(parameter: ShardedParameter, gradient: torch.Tensor) -> None:
-    if session.identity.precision == "fp16" and not session[Backwards].is_scaled:
+    if session.identity.precision == "fp16" and not _torch.is_set_for_backward(_IS_SCALED):
         raise Error(
             "under fp16 small gradients would round to zero; call shardkeep.backward(loss) instead, with no "
             "GradScaler"
@@ -217,7 +229,9 @@ def _take(parameter: ShardedParameter, gradient: torch.Tensor) -> None:
 def _send(parameter: ShardedParameter, gradient: torch.Tensor, rows: _Rows) -> None:
     stored = parameter._stored
     stored.is_trained = True
-    parameter._is_held, parameter._is_zeroed, parameter._spent_by = True, False, None
+    parameter._is_held, parameter._spent_by = True, None
+    session[Backwards].present.add(stored.id)
+    session[Backwards].zeroed.discard(stored.id)
     address, is_occupied = session.client.gradient_slot(stored.id)
     slot = memory.place(stored, stored.layout, address)
     slot.add_(gradient) if is_occupied else slot.copy_(gradient)
@@ -271,7 +285,7 @@ def settle(parameters: Iterable[ShardedParameter]) -> None:
         if not _torch.is_in_backward():
             session[Backwards].rows.pop(parameter._stored.id, None)  # What a backward that failed has left.
             session[Backwards].overtaken.pop(parameter._stored.shard_call, None)
-        if parameter._is_zeroed:
+        if parameter._stored.id in session[Backwards].zeroed:
             _send(parameter, torch.zeros((), device=device()), [])
     session[Backwards].occasions += 1
 
@@ -280,20 +294,31 @@ def consume(parameters: list[ShardedParameter]) -> None:
     """Notes that a step has used up their gradients and changed their values."""
     for parameter in parameters:
         parameter._clear()
+        parameter._is_stepping = True
     # So that autograd refuses a graph that saved the old values. Frozen weights have not changed.
     torch.autograd.graph.increment_version([p for p in parameters if p.requires_grad])
+
+
+def capture() -> dict[str, list[int]]:
+    """Which gradients are not None. That decides whether an unused weight decays, so a restart needs it."""
+    return {"present": list(session[Backwards].present), "zeroed": list(session[Backwards].zeroed)}
+
+
+def restore(saved: dict[str, list[int]]) -> None:
+    session[Backwards].present, session[Backwards].zeroed = set(saved["present"]), set(saved["zeroed"])
 
 
 def backward(loss: torch.Tensor, **options: Any) -> None:
     """`loss.backward(**options)`, with the dynamic loss scale that fp16 needs."""
     _, _, scale = session.client.clock()
-    session[Backwards].is_scaled = True
+    was_scaled = _torch.is_set_for_backward(_IS_SCALED)
+    _torch.set_for_backward(_IS_SCALED, True)
     # Even if it reaches no weight here, as on a rank with no data.
     session[Backwards].occasions += 1
     try:
         (loss if scale == 1 else loss.float() * scale).backward(**options)
     finally:
-        session[Backwards].is_scaled = False
+        _torch.set_for_backward(_IS_SCALED, was_scaled)
 
 
 def clip_grad_norm_(

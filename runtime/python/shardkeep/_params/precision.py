@@ -1,6 +1,9 @@
-"""Chooses the type of each working weight, and gives modules inputs to match."""
+"""Chooses the type of each working weight."""
 
 import functools
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -8,48 +11,64 @@ import torch
 from torch import nn
 
 from .. import _torch
+from .._runtime import memory
 from .._session import session
 from .gradients import ShardedParameter
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
+_Loader = Callable[[str], torch.Tensor]
 
-def narrowed(model: nn.Module, parameters: list[nn.Parameter]) -> dict[torch.Tensor, torch.dtype]:
-    """The parameters whose type must change to the job's precision."""
-    precision = _DTYPES[session.identity.precision]
-    # A model that already has weights in that precision has chosen which stay wider, as LoRA does.
-    if precision == torch.float32 or any(parameter.dtype == precision for parameter in parameters):
+
+def working_dtype() -> torch.dtype:
+    return _DTYPES[session.identity.precision]
+
+
+def narrowed(
+    model: nn.Module, parameters: dict[str, nn.Parameter], loaders: Mapping[torch.Tensor, _Loader]
+) -> dict[torch.Tensor, torch.dtype]:
+    """The parameters whose type must change to the job's precision. Every rank must call it."""
+    precision = working_dtype()
+    if precision == torch.float32:
         return {}
-    # PyTorch needs these in the type of their running statistics, which are buffers and stay as they are.
-    norms = (module for module in model.modules() if getattr(module, "running_mean", None) is not None)
-    wide = {parameter for module in norms for parameter in module.parameters(recurse=False)}
-    return {parameter: precision for parameter in parameters if parameter not in wide}
+    # A model that already has weights in that precision has chosen which stay wider, as LoRA does.
+    if any(parameter.dtype == precision for parameter in parameters.values()):
+        parameters = {}
+    wide = set(_kept_wide(model, precision))
+    parameters = {name: parameter for name, parameter in parameters.items() if parameter not in wide}
+    # Only the first rank's values count.
+    candidates = parameters.items() if session.identity.data_rank == 0 else ()
+    found = [name for name, parameter in candidates if _is_packed(parameter, loaders.get(parameter))]
+    packed = set(json.loads(memory.share_text(json.dumps(found))))
+    return {parameter: precision for name, parameter in parameters.items() if name not in packed}
 
 
-def cast_inputs(model: nn.Module, dtypes: dict[torch.Tensor, torch.dtype]) -> None:
-    """Casts at the model, and again at each such module, whose input an fp32 buffer may have widened."""
-    for module in model.modules() if dtypes else ():
-        if module is model or any(parameter in dtypes for parameter in module.parameters(recurse=False)):
-            module.register_forward_pre_hook(_Cast(), prepend=True, with_kwargs=True)
+def _kept_wide(model: nn.Module, precision: torch.dtype) -> Iterator[nn.Parameter]:
+    for module in model.modules():
+        # PyTorch needs these in the type of their running statistics, which are buffers and stay as they are.
+        if getattr(module, "running_mean", None) is not None:
+            yield from module.parameters(recurse=False)
+        # As `from_pretrained` reads them: the list that is not strict is against fp16's narrow range.
+        globs = [*(getattr(module, "_keep_in_fp32_modules_strict", None) or ())]
+        if precision == torch.float16:
+            globs += getattr(module, "_keep_in_fp32_modules", None) or ()
+        if globs:
+            pattern = re.compile("|".join(globs).replace("*", ".*"))
+            yield from (
+                p for name, p in module.named_parameters(remove_duplicate=False) if pattern.search(name)
+            )
 
 
-class _Cast:
-    def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        if not kwargs and all(isinstance(x, torch.Tensor) and x.dtype != torch.float32 for x in args):
-            return None
-        dtype = _DTYPES[session.identity.precision]
-        return _torch.tree_map_only(
-            torch.Tensor, lambda x: x.to(dtype) if x.dtype == torch.float32 else x, (args, kwargs)
-        )
-
-    def __reduce__(self) -> Any:
-        # A copy of the model has its original types again.
-        return functools.partial, (_leave_inputs,)
-
-
-def _leave_inputs(*_: Any) -> None:
-    pass
+def _is_packed(parameter: nn.Parameter, loader: _Loader | None) -> bool:
+    """Whether it is a container of bits, such as 4-bit weights, which a cast would take for numbers."""
+    if parameter.requires_grad or (loader and loader("meta").dtype != parameter.dtype):
+        return False
+    if hasattr(parameter, "quant_state"):
+        return True
+    # Read as floats, packed bits have NaNs and huge numbers among them, and weights have neither.
+    least, most = (loader("cpu") if loader else parameter).aminmax()
+    return not all(abs(bound.item()) <= torch.finfo(torch.float16).max for bound in (least, most))
 
 
 @functools.cache

@@ -107,7 +107,7 @@ def _handler(op: OpOverload) -> _Handler:
         # Otherwise `module.half()` would replace the parameter, rather than assign to its `.data`.
         return lambda *_: True
     # Inference mode hands over composite operators whole, and `reshape` may or may not make a view.
-    if _torch.is_composite(op):
+    if _torch.is_composite(op, device()):
         return lambda op, args, kwargs: op.decompose(*args, **kwargs)
     if op in _torch.LAZY_VIEWS:
         return _view_of_copy
@@ -138,10 +138,21 @@ _UNDECLARED_WRITES = (
 
 def _view(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     base = args[0]
+    if op is aten.view.dtype and args[1] != base.dtype:
+        _refuse_rounded_bits(base._stored)
     layouts = op(base._layout, *args[1:], **kwargs)
     if isinstance(layouts, torch.Tensor):
         return Weight.wrap(base._stored, layouts)
     return [Weight.wrap(base._stored, layout) for layout in layouts]
+
+
+def _refuse_rounded_bits(stored: Stored) -> None:
+    if stored.is_narrowed and not stored.is_trained:
+        raise Error(
+            f"the bits of {stored.name} are read as another type, but shard() took them for numbers and "
+            f"rounded them to {session.identity.precision}; keep packed weights in an integer tensor, or "
+            "name them in the module's _keep_in_fp32_modules_strict"
+        )
 
 
 def _view_of_copy(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -276,4 +287,4 @@ def gathered(*parameters: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
 
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().view(torch.int32 if tensor.itemsize == 4 else torch.int16)
+    return tensor.detach().clone().view(torch.int32 if tensor.itemsize == 4 else torch.int16)

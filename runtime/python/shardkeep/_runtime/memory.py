@@ -8,7 +8,7 @@ import torch
 
 from .._native import WINDOW
 from .._session import session
-from . import device
+from . import bits, device
 from .job import say
 from .watchdog import started
 
@@ -36,6 +36,8 @@ class Stored:
     """Whether it was trainable when it was sharded, or has had a gradient since."""
     is_restored: bool
     """Whether the sidecars had its value already, from before a restart."""
+    is_narrowed: bool = False
+    """Whether the job's precision has changed its type."""
 
 
 slab_tensor = functools.cache(device.slab_tensor)
@@ -59,7 +61,7 @@ def read(stored: Stored, dtype: torch.dtype, moment: Moment | None = None) -> tu
     steps = 0
     for start, piece, window in _pieces(_in_memory_order(value), torch.float32):
         steps = session.client.read((stored.id, moment, start, start + len(piece)))
-        piece.copy_(window)
+        bits.narrow(window, piece)
     return value, steps
 
 
@@ -72,7 +74,7 @@ def write(stored: Stored, value: torch.Tensor, moment: Moment | None = None, ste
         value = torch.empty_like(stored.layout, dtype=value.dtype, device=value.device).copy_(value)
     for start, piece, window in _pieces(_in_memory_order(value), torch.float32):
         if session.identity.data_rank == 0:
-            window.copy_(piece)
+            bits.widen(piece, window)
         session.client.write((stored.id, moment, start, start + len(piece)), steps, started())
 
 
@@ -94,6 +96,16 @@ def share(tensor: torch.Tensor) -> None:
     # An expanded buffer cannot be written to, and is almost always equal already.
     if not is_source and not torch.equal(tensor, value):
         tensor.copy_(value)
+
+
+def share_text(text: str) -> str:
+    """The first rank's `text`. Every rank of the slice must call it."""
+    data = text.encode()
+    size = torch.tensor([len(data)], device="cpu")
+    share(size)
+    message = torch.tensor(list(data[: int(size)].ljust(int(size))), dtype=torch.uint8, device="cpu")
+    share(message)
+    return bytes(message.tolist()).decode()
 
 
 def _in_memory_order(tensor: torch.Tensor) -> torch.Tensor:

@@ -19,6 +19,7 @@ from transformers.trainer_utils import TrainOutput
 from .. import _torch
 from .._io.save import save
 from .._native import Error
+from .._optim.optimizer import thaw_model
 from .._resume import loop, rng
 from .._runtime.job import log, say
 from .._session import session
@@ -63,6 +64,19 @@ class Trainer(transformers.Trainer):
             _arguments.check_optimizer(self.args)
         if self.args.load_best_model_at_end and self.args.world_size > 1:
             _arguments.check_output_is_shared(self.args)
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
+        self._thaw()
+        return super().create_optimizer(*args, **kwargs)
+
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        # A subclass may have a `create_optimizer` of its own.
+        self._thaw()
+        return super()._prepare_for_training(*args, **kwargs)  # type: ignore[no-untyped-call]
+
+    def _thaw(self) -> None:
+        if self.optimizer is None:
+            thaw_model(self.model)
 
     def _move_model_to_device(self, model: torch.nn.Module, device: torch.device) -> None:
         """The whole model may not fit there. `shard` moves what must be."""
