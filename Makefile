@@ -6,13 +6,16 @@ BIN := .venv/bin
 UV := $(or $(shell command -v uv),$(CURDIR)/target/uv/bin/uv)
 NATIVE_SOURCES := Cargo.toml Cargo.lock $(shell find crds runtime -name '*.rs' -o -name '*.ptx' -o -name Cargo.toml)
 
+# Crates whose files still import each other in circles.
+TANGLED := runtime/client/src runtime/core/src runtime/device/src
+
 # Cargo would look in these for a jobserver that it is not given.
 unexport MAKEFLAGS MFLAGS
 
 # $(call need,CHECK,WHAT,HOW) stops with advice unless the shell command CHECK succeeds.
 need = @$(1) >/dev/null 2>&1 || { echo "shardkeep needs $(2): $(3)" >&2; exit 1; }
 
-.PHONY: help setup demo demo-cluster image wheel lint test test-cluster test-local test-cuda test-wheel bench ptx gpu-bundle gpu-check rust
+.PHONY: help setup demo demo-cluster image wheel lint check test test-cluster test-local test-cuda test-wheel bench ptx gpu-bundle gpu-check rust
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{ printf "make %-13s %s\n", $$1, $$2 }'
@@ -37,12 +40,17 @@ lint: rust .venv/.dev target/cuda-tools ## check formatting, lints, types and th
 	$(call need,cargo fmt --version && cargo clippy --version,rustfmt and clippy,run 'rustup component add rustfmt clippy')
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets -- -D warnings
+	$(BIN)/python scripts/rust-circles $(filter-out $(TANGLED),$(wildcard */src runtime/*/src))
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy --strict
 	$(BIN)/python scripts/ptx target/cuda-tools --check
 	scripts/tool helm lint charts/shardkeep
 	scripts/tool actionlint
+
+check: lint setup ## the same, then the Rust tests and one job of two ranks, in a few minutes
+	cargo test --workspace
+	$(BIN)/pytest tests/recovery/test_restarts.py -k test_trainers_that_die_anywhere_lose_nothing
 
 # The cluster's tests mostly wait, so they run beside the others.
 test: setup ## run every test, those on a real cluster included

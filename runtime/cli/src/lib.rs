@@ -7,6 +7,7 @@
 
 mod checkpoints;
 mod config;
+mod error;
 mod events;
 mod family;
 mod job;
@@ -18,10 +19,10 @@ mod run;
 mod sidecar;
 
 use std::ffi::OsString;
-use std::fmt::Display;
-use std::io::{self, Write};
 
 use clap::Parser;
+
+use crate::error::{Error, Result, cannot, say};
 
 /// Sharded PyTorch training in which the model's state lives in a sidecar
 #[derive(Parser)]
@@ -41,29 +42,6 @@ enum Command {
     Sidecar(Box<sidecar::Args>),
     /// Start and watch one pod's trainers (the operator and `run` start this)
     Launch(launch::Args),
-}
-
-/// Why a command could not do its work. A job that fails is not an error of the command.
-#[derive(Debug, thiserror::Error)]
-enum Error {
-    #[error("{0}")]
-    Input(String),
-    #[error("cannot {0}: {1}")]
-    Io(String, io::Error),
-    #[error(transparent)]
-    Checkpoint(#[from] shardkeep_checkpoint::Error),
-}
-
-type Result<T> = std::result::Result<T, Error>;
-
-/// For `map_err`: names the action that failed.
-fn cannot<E: Into<io::Error>>(action: impl Display) -> impl FnOnce(E) -> Error {
-    move |error| Error::Io(action.to_string(), error.into())
-}
-
-/// Tells the user, in one write. Unlike `eprintln!`, it survives a closed stderr.
-fn say(message: impl Display) {
-    _ = io::stderr().write_all(format!("shardkeep: {message}\n").as_bytes());
 }
 
 /// Runs the command line `args` and returns its exit status. `program` is how to run this command again,

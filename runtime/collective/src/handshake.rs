@@ -25,7 +25,7 @@ type Nonce = [u8; 32];
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Channel {
     /// What pods tell each other about attempts. Its ends are pods, not ranks.
-    Council,
+    Group,
     /// The messages by which the managers of this attempt agree. They never wait behind weights.
     Control(u64),
     /// The weights and gradients of this attempt.

@@ -158,6 +158,11 @@ impl Failure {
         Self { reason: reason.to_owned(), message: message.into() }
     }
 
+    /// That of a sidecar or launcher that cannot go on.
+    pub fn runtime(message: impl Into<String>) -> Self {
+        Self::new(reason::RUNTIME_FAILED, message)
+    }
+
     /// That of a job whose `activeDeadlineSeconds` have passed.
     pub fn deadline_exceeded(seconds: u32) -> Self {
         Self::new(

@@ -7,20 +7,20 @@
 
 mod advice;
 mod costs;
+mod recording;
 mod report;
 #[cfg(test)]
 mod tests;
 mod timeline;
 
-use std::collections::BTreeMap;
 use std::fs::{self, Permissions};
 use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+pub use recording::Recording;
 pub use report::report;
-use serde::Deserialize;
-use shardkeep_core::{Dtype, Lane, Rank, Span};
+use shardkeep_core::{Lane, Rank, Span};
 
 /// The name of the timeline in a profile's folder.
 pub const TIMELINE: &str = "timeline.json";
@@ -37,50 +37,6 @@ pub enum Error {
     /// No rank's file is there.
     #[error("{0} has no rank-N.json; give the folder of a shardkeep.profile() that has ended")]
     Empty(PathBuf),
-}
-
-/// What one rank did during a profile. `_profiling/profile.py` writes it. Times are as in [`Span`].
-#[derive(Debug, Deserialize)]
-pub struct Recording {
-    rank: Rank,
-    world_size: usize,
-    precision: Dtype,
-    start: u64,
-    end: u64,
-    /// When each step was taken.
-    steps: Vec<u64>,
-    /// How much these of the rank's counters rose.
-    evictions: u64,
-    deadlines: u64,
-    /// Spans that there was no room for.
-    dropped: u64,
-    #[serde(rename = "blocks")]
-    sections: BTreeMap<String, Section>,
-    spans: Vec<Span>,
-}
-
-/// A kind of section.
-#[derive(Debug, Deserialize)]
-struct Section {
-    /// How often it ran.
-    count: u64,
-    /// Those of the first time.
-    calls: Vec<Span>,
-}
-
-impl Recording {
-    fn lane(&self, lane: Lane) -> impl Iterator<Item = &Span> {
-        self.spans.iter().filter(move |span| span.lane == lane)
-    }
-
-    /// A profile with no step counts as one.
-    fn per_step(&self, amount: f64) -> f64 {
-        amount / self.steps.len().max(1) as f64
-    }
-
-    fn ms_per_step(&self, nanoseconds: u64) -> f64 {
-        self.per_step(nanoseconds as f64 / 1e6)
-    }
 }
 
 /// The recordings in `folder`, by rank. There is at least one.

@@ -1,9 +1,12 @@
+use std::collections::BTreeMap;
+
 use serde_json::json;
-use shardkeep_core::Traffic;
+use shardkeep_core::{Dtype, Traffic};
 
 use super::*;
 use crate::advice::{Straggler, changes, straggler};
 use crate::costs::{Cause, Costs};
+use crate::recording::Section;
 
 const MS: u64 = 1_000_000;
 

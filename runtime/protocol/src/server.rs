@@ -50,9 +50,9 @@ pub fn serve_strangers<T>(
             let keys: Vec<_> = waiting.keys().copied().collect();
             let greediest =
                 keys.chunk_by(|a, b| a.0 == b.0).min_by_key(|calls| (usize::MAX - calls.len(), calls[0].1));
-            greediest
-                .and_then(|calls| waiting.remove(&calls[0]))
-                .inspect(|oldest| _ = oldest.shutdown(Shutdown::Both));
+            if let Some(oldest) = greediest.and_then(|calls| waiting.remove(&calls[0])) {
+                _ = oldest.shutdown(Shutdown::Both);
+            }
         }
         Ok((key, stream))
     };

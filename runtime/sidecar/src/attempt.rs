@@ -16,13 +16,15 @@ use shardkeep_device::cuda::Cuda;
 use shardkeep_pod::{Failure, reason};
 use shardkeep_protocol::Connection;
 
-use crate::checkpoint::{Saver, Target};
-use crate::engine::{self, Engine, Input};
+use crate::checkpoint::saver::Saver;
+use crate::checkpoint::share::Target;
+use crate::engine::{self, Engine};
+use crate::mailbox::{Input, Mailbox};
 use crate::offload::Offloaded;
 use crate::peers::Peers;
-use crate::pod::{Door, Pod, runtime_failure};
+use crate::pod::Pod;
 use crate::queue::Queue;
-use crate::recovery::{Cause, Source};
+use crate::recovery::source::Source;
 use crate::store::Store;
 
 /// A kind of device, and the collective that goes with it.
@@ -61,7 +63,7 @@ impl Backend for Cuda {
 }
 
 /// What a rank keeps for as long as its sidecar lives.
-pub(crate) struct Seat<D: Device> {
+pub(crate) struct LocalRank<D: Device> {
     config: Config,
     device: D,
     store: Store<D>,
@@ -69,10 +71,10 @@ pub(crate) struct Seat<D: Device> {
     pub retained: Retained,
 }
 
-impl<D: Backend> Seat<D> {
+impl<D: Backend> LocalRank<D> {
     /// One for each of the pod's ranks.
     pub fn all(pod: &Arc<Pod>, offload_folder: &Path) -> Result<Vec<Self>, Failure> {
-        let seat = |(local_rank, rank)| {
+        let open = |(local_rank, rank)| {
             let (device, gpu_bytes) = D::open(local_rank, &pod.config)
                 .map_err(|error| Failure::new(reason::NO_GPU, error.to_string()))?;
             let offloaded = (pod.config.tier_of(Field::Master) == Tier::Disk).then(|| {
@@ -86,12 +88,12 @@ impl<D: Backend> Seat<D> {
                 retained: Retained::default(),
             })
         };
-        pod.ranks.clone().enumerate().map(seat).collect()
+        pod.ranks.clone().enumerate().map(open).collect()
     }
 
     /// Why the rank would not fit under `placement`, if it would not. Nothing is allocated.
     pub fn lack(&self, pod: &Pod, rank: Rank, placement: &Arc<Placement>, source: &Source) -> Option<String> {
-        let origin = source.origin(pod, rank, Retained::default()).ok()?;
+        let origin = source.origin(&pod.config.grid, rank, Retained::default()).ok()?;
         match Manager::resume(self.config.clone(), rank, placement.clone(), origin, BTreeSet::new()) {
             Err(Error::DoesNotFit(why)) => Some(why),
             _ => None,
@@ -114,7 +116,7 @@ impl Attempt<'_> {
     /// Runs the ranks until `body` returns, which it must not before the attempt is over.
     pub fn run<D: Backend, T>(
         self,
-        seats: &mut [Seat<D>],
+        locals: &mut [LocalRank<D>],
         links: BTreeMap<LinkId, TcpStream>,
         body: impl FnOnce() -> T,
     ) -> Result<T, Failure> {
@@ -123,18 +125,18 @@ impl Attempt<'_> {
             links.values().map(TcpStream::try_clone).collect::<Result<_, _>>().map_err(cannot_start)?;
         let (control, data) =
             links.into_iter().partition(|(id, _)| matches!(id.channel, Channel::Control(_)));
-        let (engines, inboxes): (Vec<_>, Vec<_>) = seats.iter().map(|_| mpsc::channel()).unzip();
+        let (engines, inboxes): (Vec<_>, Vec<_>) = locals.iter().map(|_| mpsc::channel()).unzip();
         let (peers, is_over) = (Peers::new(pod, control, engines.clone()), AtomicBool::new(false));
-        let (mut data, mut ranks, mut doors) = (data_links(pod, data), Vec::new(), Vec::new());
+        let (mut data, mut ranks, mut mailboxes) = (data_links(pod, data), Vec::new(), Vec::new());
 
-        for ((seat, rank), (to_engine, inbox)) in
-            seats.iter_mut().zip(pod.ranks.clone()).zip(engines.into_iter().zip(inboxes))
+        for ((local, rank), (to_engine, inbox)) in
+            locals.iter_mut().zip(pod.ranks.clone()).zip(engines.into_iter().zip(inboxes))
         {
-            let Seat { config, device, store, saver, retained } = seat;
-            let origin = source.origin(pod, rank, std::mem::take(retained))?;
+            let LocalRank { config, device, store, saver, retained } = local;
+            let origin = source.origin(&pod.config.grid, rank, std::mem::take(retained))?;
             let manager = Manager::resume(config.clone(), rank, placement.clone(), origin, store.buffers())
                 .map_err(|error| engine::failure(&error))?;
-            let ((to_queue, tasks), (nccl_door, nccl_threads)) = (mpsc::channel(), mpsc::channel());
+            let ((to_queue, tasks), (to_nccl, nccl_threads)) = (mpsc::channel(), mpsc::channel());
             let host = HostCollective::new(Cpu::default(), rank, data.remove(&rank).unwrap_or_default());
             let collective = D::collective(host.map_err(cannot_start)?, nccl_threads);
             let checkpoint = match source {
@@ -156,10 +158,11 @@ impl Attempt<'_> {
             let engine =
                 Engine::new(pod, rank, manager, device.clone(), to_queue, &peers).map_err(cannot_start)?;
             ranks.push((move || *retained = engine.run(&inbox), move || queue.run(&tasks, collective)));
-            doors.push(Door { engine: to_engine, queue: nccl_door, nccl_threads: Vec::new() });
+            mailboxes.push(Mailbox { engine: to_engine, queue: to_nccl, nccl_threads: Vec::new() });
         }
 
-        pod.change(|state| (state.doors, state.shares.0) = (doors, 0));
+        pod.state().shares.0 = 0;
+        pod.handles().mailboxes = mailboxes;
         Ok(thread::scope(|scope| {
             peers.listen(scope);
             for (engine, queue) in ranks {
@@ -167,15 +170,10 @@ impl Attempt<'_> {
                 pod.spawn_in(scope, "queue", queue);
             }
             let result = body();
-            let (doors, failure) = pod.change(|state| {
-                let failure = match state.setback.as_ref().map(|setback| &setback.cause) {
-                    Some(Cause::Failed(failure)) => Some(failure.clone()),
-                    _ => state.outcome.as_ref().and_then(|outcome| outcome.failure.clone()),
-                };
-                (std::mem::take(&mut state.doors), failure)
-            });
+            let failure = pod.state().failure();
+            let mailboxes = std::mem::take(&mut pod.handles().mailboxes);
             is_over.store(true, Ordering::SeqCst);
-            for Door { engine, nccl_threads, .. } in doors {
+            for Mailbox { engine, nccl_threads, .. } in mailboxes {
                 _ = engine.send(Input::End(failure.clone()));
                 nccl_threads.iter().for_each(|thread| thread.close());
             }
@@ -200,5 +198,5 @@ fn data_links(pod: &Pod, streams: BTreeMap<LinkId, TcpStream>) -> BTreeMap<Rank,
 }
 
 fn cannot_start(error: io::Error) -> Failure {
-    runtime_failure(format!("cannot start the runtime: {error}"))
+    Failure::runtime(format!("cannot start the runtime: {error}"))
 }

@@ -7,11 +7,12 @@ use std::sync::Arc;
 use shardkeep_core::{Event, Rank};
 use shardkeep_pod::{Failure, reason};
 use shardkeep_protocol::server::serve_each;
-use shardkeep_protocol::{Connection, FromLauncher, Hello, Identity, ToLauncher, ToTrainer};
+use shardkeep_protocol::{Connection, FromLauncher, Hello, Identity, ToTrainer};
 
-use crate::engine::Input;
+use crate::mailbox::Input;
 use crate::pod::Pod;
-use crate::recovery::{self, Cause, Setback};
+use crate::state::State;
+use crate::state::stop::Cause;
 
 const MAX_CONNECTIONS: usize = 1024;
 
@@ -52,52 +53,57 @@ pub(crate) fn converse(stream: UnixStream, pod: &Arc<Pod>) {
 fn rank(pod: &Pod, local_rank: usize) -> io::Result<Rank> {
     let unknown =
         || io::Error::new(io::ErrorKind::InvalidData, format!("this pod has no local rank {local_rank}"));
-    pod.rank(local_rank).ok_or_else(unknown)
+    pod.ranks.clone().nth(local_rank).ok_or_else(unknown)
 }
 
 fn trainer(connection: &Arc<Connection>, pod: &Pod, rank: Rank) -> io::Result<()> {
     let engine = pod.engine(rank);
     let deliver = |input| engine.as_ref().is_some_and(|engine| engine.send(input).is_ok());
     // Between attempts a trainer is about to be killed, and an error of its own would only mislead.
-    let failure = pod.state().outcome.as_ref().and_then(|outcome| outcome.failure.clone());
+    let failure = pod.state().outcome().and_then(|outcome| outcome.failure.clone());
     if let Some(failure) = failure.filter(|_| engine.is_none()) {
         return connection.send(&ToTrainer::Failed(failure));
     }
     deliver(Input::Attach(connection.clone()));
     loop {
-        let message = connection.receive().inspect_err(|_| _ = deliver(Input::Detach(connection.clone())))?;
-        deliver(Input::Trainer(connection.clone(), message));
+        match connection.receive() {
+            Ok(message) => deliver(Input::Trainer(connection.clone(), message)),
+            Err(error) => {
+                deliver(Input::Detach(connection.clone()));
+                return Err(error);
+            }
+        };
     }
 }
 
 /// The rank's queue takes it over, unless it has no GPU.
 fn nccl_thread(connection: Arc<Connection>, pod: &Pod, local_rank: usize) {
-    if let Some(door) = pod.state().doors.get_mut(local_rank)
-        && door.queue.send(connection.clone()).is_ok()
+    if let Some(mailbox) = pod.handles().mailboxes.get_mut(local_rank)
+        && mailbox.queue.send(connection.clone()).is_ok()
     {
-        door.nccl_threads.push(connection);
+        mailbox.nccl_threads.push(connection);
     }
 }
 
 fn launcher(connection: &Arc<Connection>, pod: &Arc<Pod>) -> io::Result<()> {
     pod.change(|state| {
-        if state.launcher.is_some() {
+        if !state.add_launcher() {
             return Err(io::Error::new(io::ErrorKind::InvalidData, "this pod already has a launcher"));
         }
-        state.outcome.clone().map_or(Ok(()), |outcome| connection.send(&ToLauncher::End(outcome)))?;
-        (state.launcher, state.launcher_is_idle) = (Some(connection.clone()), true);
+        pod.handles().launcher = Some(connection.clone());
         Ok(())
     })?;
     let listen = || loop {
         match connection.receive()? {
             FromLauncher::Finished(local_rank) => {
-                pod.engine(rank(pod, local_rank)?)
-                    .inspect(|engine| _ = engine.send(Input::Event(Event::Exited)));
+                if let Some(engine) = pod.engine(rank(pod, local_rank)?) {
+                    _ = engine.send(Input::Event(Event::Exited));
+                }
             }
             FromLauncher::Crashed(failure) => pod.end_attempt(Cause::Crashed(failure)),
             FromLauncher::Failed(failure) => pod.end_attempt(Cause::Failed(failure)),
-            FromLauncher::Idle => pod.change(|state| state.launcher_is_idle = true),
-            FromLauncher::Leave(interruption) => pod.spawn("leave", |pod| recovery::leave(pod, interruption)),
+            FromLauncher::Idle => pod.change(State::trainers_stopped),
+            FromLauncher::Leave(interruption) => pod.spawn("leave", |pod| pod.leave(interruption)),
         }
     };
     let result: io::Result<()> = listen();
@@ -107,8 +113,8 @@ fn launcher(connection: &Arc<Connection>, pod: &Arc<Pod>) -> io::Result<()> {
         pod.ranks.start
     );
     pod.change(|state| {
-        (state.launcher, state.launcher_is_idle) = (None, false);
-        state.end_attempt(Setback::now(Cause::Crashed(Failure::new(reason::TRAINER_FAILED, message))));
+        pod.handles().launcher = None;
+        state.lose_launcher(Failure::new(reason::TRAINER_FAILED, message));
     });
     result
 }

@@ -13,21 +13,11 @@ use shardkeep_device::cpu::{self, PinTable};
 use shardkeep_pod::{Failure, reason};
 use shardkeep_protocol::{Connection, FromTrainer, ToTrainer};
 
+use crate::mailbox::Input;
 use crate::peers::Peers;
-use crate::pod::{Pod, runtime_failure};
+use crate::pod::Pod;
 use crate::queue::Task;
-use crate::recovery::Cause;
-
-pub(crate) enum Input {
-    Event(Event),
-    /// A process wants to be this rank's trainer.
-    Attach(Arc<Connection>),
-    Trainer(Arc<Connection>, FromTrainer),
-    /// Such a process has hung up, or sent something that is no message.
-    Detach(Arc<Connection>),
-    /// The attempt is over. Without a failure to raise, the trainer is left to be killed.
-    End(Option<Failure>),
-}
+use crate::state::stop::Cause;
 
 pub(crate) struct Engine<'a, D: Device> {
     pod: &'a Pod,
@@ -89,7 +79,9 @@ impl<'a, D: Device> Engine<'a, D> {
                 self.enqueue(Task::Commit(work));
             }
         }
-        last_word.into_iter().for_each(|failure| self.tell(&ToTrainer::Failed(failure), None));
+        if let Some(failure) = last_word {
+            self.tell(&ToTrainer::Failed(failure), None);
+        }
         self.record(false);
         self.pod.set_waiting(self.rank, None);
         self.manager.into_retained()
@@ -122,14 +114,15 @@ impl<'a, D: Device> Engine<'a, D> {
             Input::Trainer(_, FromTrainer::Request(request)) => {
                 // Starting up may take any time, so the step timeout runs from here.
                 if matches!(request, Request::Need(_)) && !std::mem::replace(&mut self.is_computing, true) {
-                    self.pod.state().last_progress = Some(Instant::now());
+                    self.pod.state().note_progress();
                 }
                 self.handle(Event::Request(request))?;
                 self.is_claimed |= self.trainer.is_some();
             }
             Input::Trainer(_, FromTrainer::Fail(failure)) => self.pod.end_attempt(Cause::Failed(failure)),
             Input::Trainer(_, FromTrainer::Unpinned) => self.handle(Event::Alarm)?,
-            Input::Trainer(_, FromTrainer::Log(metrics)) => self.pod.log(self.rank, metrics),
+            Input::Trainer(_, FromTrainer::Log(_)) if self.rank != self.pod.ranks.start => {}
+            Input::Trainer(_, FromTrainer::Log(metrics)) => self.pod.state().status.log(metrics),
             Input::Trainer(_, FromTrainer::Record(is_on)) => self.record(is_on),
             Input::Trainer(_, FromTrainer::TakeRecorded) => {
                 self.tell(&ToTrainer::Recorded(self.pod.recorder(self.rank).take()), None);
@@ -173,7 +166,7 @@ impl<'a, D: Device> Engine<'a, D> {
         while let Some(action) = self.manager.poll() {
             match action {
                 Action::Allocate(buffer, bytes) => self.allocate(buffer, bytes).map_err(|error| {
-                    runtime_failure(format!(
+                    Failure::runtime(format!(
                         "rank {rank} cannot allocate {bytes} bytes ({error}); offload state, add replicas or \
                          lower chunks.cacheSize"
                     ))
@@ -185,13 +178,13 @@ impl<'a, D: Device> Engine<'a, D> {
                 Action::Run(work) => self.enqueue(Task::Run(work)),
                 Action::Commit(work) => self.enqueue(Task::Commit(work)),
                 Action::Label(span) => self.enqueue(Task::Label(span)),
-                Action::Committed(clock) => self.pod.record_commit(clock),
+                Action::Committed(clock) => self.pod.change(|state| state.commit(clock)),
                 Action::Save(snapshot) => self.enqueue(Task::Save(Box::new(snapshot))),
                 Action::Send(to, message) => self.peers.send(rank, to, message).map_err(|error| {
-                    runtime_failure(format!("rank {rank} cannot tell rank {to}: {error}"))
+                    Failure::runtime(format!("rank {rank} cannot tell rank {to}: {error}"))
                 })?,
                 Action::Answer(answer) => {
-                    self.pod.state().stats.insert(rank, self.manager.counters());
+                    self.pod.state().status.stats.insert(rank, self.manager.counters());
                     if matches!(answer, Answer::Registered(_)) {
                         self.pod.record_plan(rank, self.manager.plan());
                     }
@@ -246,7 +239,9 @@ impl<'a, D: Device> Engine<'a, D> {
 
     /// What the trainer has already sent is dropped too: a step behind a refused offer would lack its gradients.
     fn dismiss(&mut self, error: &Error) {
-        self.trainer.take().inspect(|trainer| refuse(trainer, error.to_string()));
+        if let Some(trainer) = self.trainer.take() {
+            refuse(&trainer, error.to_string());
+        }
     }
 }
 

@@ -3,9 +3,9 @@
 //! ```text
 //! clients ─ trainer's requests ─▶ engine (one per rank) ─ work ─▶ queue (one per rank) ◀─ data ─▶ other ranks
 //!    ▲                            ▲    │                           ├─▶ store ─▶ memory, or the IO pool and the disk
-//! launcher                  peers ┘    └─▶ pod ─▶ status           └─▶ checkpoint
+//! launcher                  peers ┘    └─▶ pod ─▶ state            └─▶ checkpoint
 //!    ▲                                      ▼
-//!    └───────── start, stop ─────────── recovery ◀─ council ─▶ other pods
+//!    └───────── start, stop ─────────── recovery ◀─ group ─▶ other pods
 //! ```
 //!
 //! An engine never blocks on work or on its trainer, so a rank serves its peers whatever its trainer is doing.
@@ -14,13 +14,16 @@ mod attempt;
 mod checkpoint;
 mod clients;
 mod engine;
+mod group;
+mod http;
+mod mailbox;
 mod metrics;
 mod offload;
 mod peers;
 mod pod;
 mod queue;
 mod recovery;
-mod status;
+mod state;
 mod store;
 
 use std::collections::BTreeMap;
@@ -39,10 +42,11 @@ use shardkeep_device::cpu::Cpu;
 use shardkeep_device::cuda::Cuda;
 use shardkeep_pod::{Failure, reason};
 
-use crate::attempt::{Attempt, Backend, Seat};
-use crate::checkpoint::Target;
-use crate::pod::{Pod, State};
-use crate::recovery::{Source, Supervisor};
+use crate::attempt::{Attempt, Backend, LocalRank};
+use crate::checkpoint::share::Target;
+use crate::pod::Pod;
+use crate::recovery::source::Source;
+use crate::state::State;
 
 /// What a sidecar is started with.
 pub struct Options {
@@ -119,13 +123,13 @@ impl Sidecar {
         if is_successor {
             let message =
                 format!("the sidecar of pod {index} was restarted, and its share of the model is gone");
-            pod.end(Some(Failure::new(reason::POD_LOST, message)));
+            pod.end(Failure::new(reason::POD_LOST, message));
         } else {
             pod.spawn("roster", move |pod| recovery::roster::follow(pod, &roster, name.as_deref()));
             let supervise = if pod.config.has_gpu { supervise::<Cuda> } else { supervise::<Cpu> };
             pod.spawn("recovery", move |pod| supervise(pod, lobby, &offload_folder));
         }
-        pod.spawn("status", move |pod| status::serve(&status, pod.clone()));
+        pod.spawn("status", move |pod| http::serve(&status, pod.clone()));
         pod.spawn("clients", move |pod| clients::serve(&clients, pod.clone()));
         Ok(Running(pod))
     }
@@ -137,14 +141,14 @@ pub struct Running(Arc<Pod>);
 impl Running {
     /// Takes the pod out of its job, with a checkpoint first if one is due. `why` is for the outcome.
     pub fn leave(&self, why: String) {
-        recovery::leave(&self.0, Failure::new(reason::INTERRUPTED, why));
+        self.0.leave(Failure::new(reason::INTERRUPTED, why));
     }
 }
 
 fn supervise<D: Backend>(pod: &Arc<Pod>, lobby: Lobby, offload_folder: &Path) {
     // Before any wait, so that a machine with no GPU says so at once.
-    match Seat::<D>::all(pod, offload_folder) {
-        Ok(seats) => Supervisor::new(pod, lobby, seats).run(),
+    match LocalRank::<D>::all(pod, offload_folder) {
+        Ok(ranks) => recovery::supervisor::run(pod, lobby, ranks),
         Err(failure) => pod.fail(failure),
     }
 }
@@ -160,8 +164,8 @@ pub fn private() -> io::Result<UnixStream> {
             pod.wait(Duration::MAX, State::is_over)
         };
         // If it cannot start, the trainer finds its socket closed.
-        _ = Seat::<Cpu>::all(pod, Path::new(""))
-            .and_then(|mut seats| attempt.run(&mut seats, BTreeMap::new(), serve));
+        _ = LocalRank::<Cpu>::all(pod, Path::new(""))
+            .and_then(|mut ranks| attempt.run(&mut ranks, BTreeMap::new(), serve));
     });
     Ok(theirs)
 }

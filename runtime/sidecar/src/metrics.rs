@@ -8,16 +8,16 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 use shardkeep_core::Stats;
 
-use crate::pod::State;
+use crate::state::State;
 
 type Labels = Vec<(&'static str, String)>;
 type Samples = Vec<(Labels, f64)>;
 
 pub(crate) fn encode(state: &State) -> Result<String, std::fmt::Error> {
-    let progress = &state.progress;
+    let (status, progress) = (&state.status, &state.status.progress);
     let one = |value: Option<f64>| Vec::from_iter(value.map(|value| (Labels::new(), value)));
     let by_rank = |label: &'static str, values: fn(&Stats) -> Vec<(&'static str, f64)>| -> Samples {
-        let samples = state
+        let samples = status
             .stats
             .iter()
             .flat_map(|(rank, stats)| values(stats).into_iter().map(move |found| (rank, found)));
@@ -34,12 +34,12 @@ pub(crate) fn encode(state: &State) -> Result<String, std::fmt::Error> {
         (
             "step_seconds",
             "The time between the last two steps",
-            one(state.step_time.map(|time| time.as_secs_f64())),
+            one(status.step_time.map(|time| time.as_secs_f64())),
         ),
         (
             "checkpoint_age_seconds",
             "The time since the last checkpoint was written or resumed from; only on pod 0",
-            one(state.last_saved.map(|at| at.elapsed().as_secs_f64())),
+            one(status.last_saved.map(|at| state.now.saturating_sub(at).as_secs_f64())),
         ),
         (
             "checkpoint_failing",
@@ -116,7 +116,7 @@ mod tests {
     #[test]
     fn a_logged_name_stays_text() {
         let mut state = State::default();
-        state.progress.metrics = [("a\"} 1\nup{x=\"\\".into(), "2.5".into())].into();
+        state.status.progress.metrics = [("a\"} 1\nup{x=\"\\".into(), "2.5".into())].into();
         let line = r#"shardkeep_logged{name="a\"} 1\nup{x=\"\\"} 2.5"#;
         assert!(encode(&state).unwrap().lines().any(|found| found == line));
     }

@@ -10,7 +10,7 @@ use shardkeep_collective::LinkId;
 use shardkeep_core::{Event, Message, Rank};
 use shardkeep_protocol::frame::{self, MAX_FRAME_BYTES};
 
-use crate::engine::Input;
+use crate::mailbox::Input;
 use crate::pod::Pod;
 
 pub(crate) struct Peers<'a> {

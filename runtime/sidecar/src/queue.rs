@@ -11,9 +11,10 @@ use shardkeep_core::{Buffer, Event, Exchange, Incoming, Lane, Outgoing, Piece, R
 use shardkeep_device::{Array, Device, cpu};
 use shardkeep_pod::{Failure, reason};
 
-use crate::checkpoint::{Saver, Target};
-use crate::engine::Input;
-use crate::pod::{Pod, runtime_failure};
+use crate::checkpoint::saver::Saver;
+use crate::checkpoint::share::Target;
+use crate::mailbox::Input;
+use crate::pod::Pod;
 use crate::store::Store;
 
 pub(crate) enum Task<D: Device> {
@@ -45,7 +46,7 @@ impl<D: Device> Queue<'_, D> {
     pub fn run(mut self, tasks: &mpsc::Receiver<Task<D>>, collective: impl Collective<D>) {
         let served = self.serve(tasks, Some(collective)).and_then(|()| self.saver.drain(self.store));
         if let Err(error) = served {
-            self.pod.fail(runtime_failure(format!("on rank {}, {error}", self.rank)));
+            self.pod.fail(Failure::runtime(format!("on rank {}, {error}", self.rank)));
         }
     }
 
@@ -78,7 +79,9 @@ impl<D: Device> Queue<'_, D> {
                     self.saver.drain(self.store)?;
                     let _timer = recorder.time(|| describe(&work, &mut None));
                     let measured = self.store.run(work)?;
-                    collective.as_ref().inspect(|_| self.report(measured));
+                    if collective.is_some() {
+                        self.report(measured);
+                    }
                 }
                 Task::Run(work) => {
                     let changes_state = work.changes_state();

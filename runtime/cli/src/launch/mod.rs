@@ -1,5 +1,6 @@
 //! `shardkeep launch`: starts and restarts a pod's trainers, tells the sidecar how they exit, and ends with the job.
 
+mod args;
 mod output;
 mod report;
 mod standby;
@@ -7,12 +8,13 @@ mod trainer;
 
 use std::ffi::OsString;
 use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fs, io, thread};
 
+pub use args::Args;
 use rustix::process::{Pid, Signal, kill_process};
 use shardkeep_pod::{Failure, Outcome, Progress, reason};
 use shardkeep_protocol::{Assignment, Connection, FromLauncher, Hello, ToLauncher};
@@ -41,28 +43,6 @@ const FIRST_NOTICE: Duration = Duration::from_secs(15);
 
 const TICK: Duration = Duration::from_millis(500);
 const POLL: Duration = Duration::from_millis(10);
-
-#[derive(clap::Args)]
-pub struct Args {
-    /// The socket of this pod's sidecar
-    #[arg(long, value_name = "PATH")]
-    socket: PathBuf,
-    /// A folder to put first in the trainers' PYTHONPATH
-    #[arg(long, value_name = "DIR")]
-    python_path: Option<PathBuf>,
-    /// Where to write how the job ended, as JSON
-    #[arg(long, value_name = "FILE")]
-    outcome: PathBuf,
-    /// One word of a command that starts the sidecar, where it has no container of its own; repeat it for each
-    #[arg(long, value_name = "WORD", allow_hyphen_values = true)]
-    sidecar: Vec<OsString>,
-    /// The `shardkeep run` that started this: stop when it dies, and leave it to print the failure
-    #[arg(long, value_name = "PID", hide = true)]
-    supervisor: Option<i32>,
-    /// The trainer's command
-    #[arg(last = true, required = true)]
-    command: Vec<OsString>,
-}
 
 #[allow(clippy::large_enum_variant, reason = "a launcher gets only a few")]
 enum News {
@@ -181,8 +161,8 @@ impl Launcher<'_> {
             let standby = self.standby.as_ref().filter(|_| assignment.holds_standby);
             let forked = standby
                 .and_then(|standby| Trainer::fork(standby, &assignment, local, || self.events.is_stopping()));
-            if forked.is_none() {
-                self.standby.take().inspect(|standby| _ = kill_process(standby.pid, Signal::KILL));
+            if let Some(standby) = self.standby.take_if(|_| forked.is_none()) {
+                _ = kill_process(standby.pid, Signal::KILL);
             }
             match forked.map_or_else(|| Trainer::start(self.args, &assignment, local), Ok) {
                 Ok(trainer) => self.trainers.push(trainer),

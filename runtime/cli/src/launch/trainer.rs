@@ -9,7 +9,7 @@ use rustix::process::Pid;
 use shardkeep_pod::{Failure, reason};
 use shardkeep_protocol::{Assignment, IMPORTS_VARIABLE, SOCKET_VARIABLE};
 
-use super::Args;
+use super::args::Args;
 use super::output::Output;
 use super::standby::Standby;
 use crate::{Error, Result, family};

@@ -2,35 +2,28 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, mpsc};
-use std::time::Instant;
 
 use shardkeep_checkpoint::{Error, Manifest, Name, Result, Share};
 use shardkeep_core::{Rank, Serial};
 
-use super::Written;
+use super::share::{ToPublisher, Written};
 use crate::pod::Pod;
 
-pub(crate) enum Errand {
-    Add(Box<Written>),
-    /// Asks where the last checkpoint went, and of which commit it is.
-    Tell(mpsc::Sender<Option<(String, Serial)>>),
-    /// Commits are about to be numbered afresh.
-    Forget,
-}
-
-pub(crate) fn start(pod: &Arc<Pod>) -> mpsc::Sender<Errand> {
-    let (sender, errands) = mpsc::channel();
+pub(crate) fn start(pod: &Arc<Pod>) -> mpsc::Sender<ToPublisher> {
+    let (sender, messages) = mpsc::channel();
     pod.spawn("publisher", move |pod| {
         let mut open: BTreeMap<(u64, Serial), BTreeMap<Rank, Written>> = BTreeMap::new();
         let mut published = None;
-        for errand in errands {
-            match errand {
-                Errand::Tell(answer) => _ = answer.send(published.clone()),
-                Errand::Forget => (published, open) = (None, BTreeMap::new()),
-                Errand::Add(written) => {
+        for message in messages {
+            match message {
+                ToPublisher::Ask(answer) => _ = answer.send(published.clone()),
+                ToPublisher::Forget => (published, open) = (None, BTreeMap::new()),
+                ToPublisher::Add(written) => {
                     let (key, uri, name) =
                         ((written.name.stamp, written.serial), written.uri.clone(), written.name.clone());
-                    _ = written.share.as_ref().inspect_err(|error| complain(pod, error));
+                    if let Err(error) = &written.share {
+                        complain(pod, error);
+                    }
                     let shares = open.entry(key).or_default();
                     shares.insert(written.rank, *written);
                     if !shares.keys().copied().eq(0..pod.config.grid.world_size()) {
@@ -58,10 +51,10 @@ fn publish(pod: &Pod, uri: &str, name: &Name, shares: Vec<Share>) -> Result<()> 
     let store = pod.stores.open(uri)?;
     store.publish(name, &Manifest::new(&pod.config.grid, shares))?;
     let (keep, earlier_error) = pod.change(|state| {
-        (state.progress.checkpoint, state.last_saved) = (Some(name.to_string()), Some(Instant::now()));
+        state.note_checkpoint(name.to_string());
         (
-            state.policy.checkpoint.as_ref().map(|checkpoint| checkpoint.keep),
-            state.progress.checkpoint_error.take(),
+            state.policy().checkpoint.as_ref().map(|checkpoint| checkpoint.keep),
+            state.status.progress.checkpoint_error.take(),
         )
     });
     match earlier_error {
@@ -76,7 +69,7 @@ fn publish(pod: &Pod, uri: &str, name: &Name, shares: Vec<Share>) -> Result<()> 
 
 /// The log hears only of the first error of a run of them.
 fn complain(pod: &Pod, error: &Error) {
-    let earlier = pod.change(|state| state.progress.checkpoint_error.replace(error.to_string()));
+    let earlier = pod.change(|state| state.status.progress.checkpoint_error.replace(error.to_string()));
     if earlier.is_none() {
         pod.say(format!("a checkpoint has failed: {error}"));
     }

@@ -14,7 +14,7 @@ use shardkeep_device::Device;
 use shardkeep_protocol::Timer;
 
 use super::feed::Feed;
-use super::{Target, Written};
+use super::share::{Target, Written};
 use crate::pod::Pod;
 use crate::store::Store;
 
@@ -56,7 +56,7 @@ impl Saver {
         drop(timer);
         let Some(uri) = self.pod.change(|state| {
             state.shares = (state.shares.0 + 1, state.shares.1 + 1);
-            state.policy.checkpoint.as_ref().map(|checkpoint| checkpoint.uri.clone())
+            state.policy().checkpoint.as_ref().map(|checkpoint| checkpoint.uri.clone())
         }) else {
             self.pod.change(|state| state.shares.1 -= 1);
             return Ok(());
@@ -157,7 +157,8 @@ impl Gauge {
 }
 
 fn report(pod: &Pod, written: Written) {
-    let council = pod.state().council.clone();
-    council.inspect(|council| council.report(written));
+    if let Some(group) = pod.group() {
+        group.report(written);
+    }
     pod.change(|state| state.shares.1 -= 1);
 }

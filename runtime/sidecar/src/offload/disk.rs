@@ -13,23 +13,10 @@ use shardkeep_core::{Lane, Rank, Span};
 use shardkeep_device::cpu::Memory;
 use shardkeep_protocol::Recorder;
 
-use super::ring::Ring;
+use super::ring::{Direction, Ring, Run};
 
 /// Direct IO needs addresses, offsets and lengths that are multiples of this.
 pub(super) const SECTOR_BYTES: usize = 4096;
-
-/// Consecutive bytes that move between the file and a slot's buffer.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Run {
-    pub in_file: u64,
-    pub in_buffer: Range<usize>,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Direction {
-    Read,
-    Write,
-}
 
 pub(super) struct Disk {
     pub(super) file: File,

@@ -10,8 +10,9 @@ use std::ops::Range;
 use shardkeep_core::{Buffer, Dtype, Field, Region, Use};
 use shardkeep_device::PAGE_ELEMENTS;
 
-use super::disk::{Run, SECTOR_BYTES};
+use super::disk::SECTOR_BYTES;
 use super::pool::Load;
+use super::ring::Run;
 
 pub(super) const WIDEST_PAGE_BYTES: usize = page_bytes(Dtype::Fp32);
 

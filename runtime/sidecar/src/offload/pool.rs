@@ -6,8 +6,8 @@ use std::{io, thread};
 
 use shardkeep_device::cpu::Memory;
 
-use super::disk::{Direction, Disk, Run};
-use super::ring::Ring;
+use super::disk::Disk;
+use super::ring::{Direction, Ring, Run};
 
 /// What passes through one slot at one time. No two loads of a stream share a byte of the file.
 #[derive(Debug)]

@@ -3,12 +3,24 @@
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 
 use io_uring::types::Fd;
 use io_uring::{IoUring, Probe, opcode};
 
-use super::disk::{Direction, Run};
+/// Consecutive bytes that move between the file and a slot's buffer.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Run {
+    pub in_file: u64,
+    pub in_buffer: Range<usize>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Direction {
+    Read,
+    Write,
+}
 
 const DEPTH: usize = 64;
 

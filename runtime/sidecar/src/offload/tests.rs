@@ -9,9 +9,9 @@ use shardkeep_core::{Adam, Buffer, Combine, Dtype, Field, Region, Rows, Rule, Up
 use shardkeep_device::Device;
 use shardkeep_device::cpu::Cpu;
 
-use super::disk::{Disk, Run, SECTOR_BYTES};
+use super::disk::{Disk, SECTOR_BYTES};
 use super::pool::{Load, Pool};
-use super::ring::Ring;
+use super::ring::{Ring, Run};
 use super::{Offloaded, plan};
 use crate::store::{Operation, Store};
 

@@ -1,14 +1,15 @@
 //! Follows the roster, through which the operator replaces pods and changes the policy.
 
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 use std::{fs, io};
 
 use shardkeep_pod::{Failure, Roster, reason};
 
-use super::{Cause, Setback};
-use crate::pod::{Pod, runtime_failure};
+use crate::pod::Pod;
+use crate::state::State;
+use crate::state::stop::Cause;
 
 /// Kubernetes swaps a mounted file through symbolic links, which polling follows most simply.
 const POLL_INTERVAL: Duration = Duration::from_millis(25);
@@ -25,12 +26,10 @@ pub(crate) fn follow(pod: &Pod, path: &Path, name: Option<&str>) {
             false => take(pod, serde_json::from_slice(&text)?, name).map(|()| known = text),
         });
         if let Some(error) = taken.err().filter(|error| error.kind() != io::ErrorKind::NotFound) {
-            pod.fail(runtime_failure(format!("cannot read the roster {}: {error}", path.display())));
+            pod.fail(Failure::runtime(format!("cannot read the roster {}: {error}", path.display())));
         }
-        let is_in_council = pod.state().council.as_ref().is_some_and(|council| !council.is_closed());
-        if pod.wait(if is_in_council { LATER_POLL_INTERVAL } else { POLL_INTERVAL }, |state| {
-            state.outcome.is_some()
-        }) {
+        let is_in_group = pod.group().is_some_and(|group| !group.is_closed());
+        if pod.wait(if is_in_group { LATER_POLL_INTERVAL } else { POLL_INTERVAL }, State::has_ended) {
             return;
         }
     }
@@ -39,8 +38,8 @@ pub(crate) fn follow(pod: &Pod, path: &Path, name: Option<&str>) {
 fn take(pod: &Pod, mut roster: Roster, name: Option<&str>) -> io::Result<()> {
     if roster.names.get(pod.index()).map(String::as_str) != name {
         // A new pod first sees the roster from before it.
-        if pod.state().roster.is_some() {
-            pod.end(Some(Failure::new(reason::POD_LOST, "another pod has taken this one's place")));
+        if pod.state().roster().is_some() {
+            pod.end(Failure::new(reason::POD_LOST, "another pod has taken this one's place"));
         }
         return Ok(());
     }
@@ -52,13 +51,14 @@ fn take(pod: &Pod, mut roster: Roster, name: Option<&str>) -> io::Result<()> {
         )));
     }
     roster.nodes.resize(pod.count(), String::new());
-    pod.set_policy(roster.policy.clone());
+    let period = roster.policy.checkpoint.as_ref().map_or(0, |checkpoint| checkpoint.every_steps);
+    pod.save_period.store(period, Ordering::Relaxed);
     pod.change(|state| {
-        if let Some(council) = state.council.take_if(|council| council.generation != roster.generation) {
-            state.end_attempt(Setback::now(Cause::Changed("a pod was replaced".into())));
-            council.close();
+        if let Some(group) = pod.handles().group.take_if(|group| group.generation != roster.generation) {
+            state.end_attempt(Cause::Changed("a pod was replaced".into()));
+            group.close();
         }
-        state.roster = Some(Arc::new(roster));
+        state.set_roster(roster);
     });
     Ok(())
 }

@@ -1,62 +1,12 @@
-//! Decides, from what every pod says at a roll call, whether the trainers start again. Every pod decides alike.
+//! Decides, from what every pod reports after an attempt, whether the trainers start again. Every pod decides alike.
 
-use std::cmp::Reverse;
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use shardkeep_core::Report;
-use shardkeep_pod::{Failure, Past, Policy};
+use shardkeep_core::Rank;
+use shardkeep_pod::{Failure, Past, Policy, reason};
 
-/// Why an attempt ended.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Cause {
-    /// A pod or the policy has changed, which is no fault of the job.
-    Changed(String),
-    /// A trainer or a link has failed. Trying again may help.
-    Crashed(Failure),
-    /// No step was taken in time.
-    Hung(Failure),
-    /// Trying again cannot help.
-    Failed(Failure),
-    /// Every trainer has exited with success.
-    Finished,
-}
-
-/// A cause, and when it came, in milliseconds since 1970.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Setback {
-    pub cause: Cause,
-    at: u64,
-}
-
-impl Setback {
-    pub fn now(cause: Cause) -> Self {
-        Self { cause, at: unix_millis() }
-    }
-
-    /// One trainer's death brings down the others' collectives, so of two crashes the first is the cause.
-    pub fn outweighs(&self, other: &Self) -> bool {
-        self.weight() > other.weight()
-    }
-
-    pub fn is_final(&self) -> bool {
-        matches!(self.cause, Cause::Failed(_) | Cause::Finished)
-    }
-
-    fn weight(&self) -> (u8, Reverse<u64>) {
-        let kind = match self.cause {
-            Cause::Crashed(_) | Cause::Hung(_) => 0,
-            Cause::Changed(_) => 1,
-            Cause::Failed(_) => 2,
-            Cause::Finished => 3,
-        };
-        (kind, Reverse(self.at))
-    }
-}
-
-pub(crate) fn unix_millis() -> u64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_millis() as u64)
-}
+use super::stop::{Cause, Stop};
 
 /// What a pod remembers of the job's attempts.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -77,15 +27,14 @@ pub(crate) struct Record {
     ending: Option<Result<(), Failure>>,
 }
 
-/// What one pod says.
+/// What one pod reports.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct RollCall {
-    pub setback: Option<Setback>,
+pub(crate) struct Report {
+    pub stop: Option<Stop>,
     pub is_leaving: bool,
     pub record: Record,
-    pub ranks: Vec<Report>,
-    /// Only the first pod says: the policy, and the time.
-    pub chair: Option<(Policy, u64)>,
+    /// The policy and the time, which only the first pod reports.
+    pub coordinator: Option<(Policy, Duration)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -96,29 +45,58 @@ pub(crate) enum Next {
     End(Result<(), Failure>),
     Suspend,
     LetPodsLeave,
+    /// Another round, once the trainers have been stopped.
+    Again,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Verdict {
+pub(crate) struct Decision {
     pub next: Next,
     pub policy: Policy,
     /// What every pod now remembers.
     pub record: Record,
 }
 
-pub(crate) fn decide(calls: &[RollCall]) -> Verdict {
-    let (policy, now) = calls.first().and_then(|call| call.chair.clone()).unwrap_or_default();
-    let records = || calls.iter().map(|call| &call.record);
+impl Decision {
+    /// The policy's peer copies, as far as they fit.
+    pub fn copies(&self) -> u32 {
+        self.policy.peer_copies.min(self.record.most_copies.unwrap_or(u32::MAX))
+    }
+
+    /// Whether the job may start from nothing, now that neither memory nor a checkpoint has the part of `lost`.
+    pub fn start_afresh(&self, lost: Option<Rank>) -> Result<(), Failure> {
+        let step = self.record.past.step;
+        let why = match &self.policy.checkpoint {
+            _ if lost.is_none() && step == 0 => return Ok(()),
+            Some(checkpoint) => format!("{} has no checkpoint of it", checkpoint.uri),
+            None => "there is no copy; set recovery.peerCopies or checkpoint to outlive a lost pod".into(),
+        };
+        let whose = lost.map_or("the job's state".into(), |rank| format!("the state of rank {rank}"));
+        Err(Failure::new(reason::STATE_LOST, format!("{whose} at step {step} is gone, and {why}")))
+    }
+
+    /// Some of the state is gone, so a job that has finished must train again for its last checkpoint.
+    pub fn lose_state(&mut self) {
+        if self.next == Next::End(Ok(())) && self.policy.checkpoint.is_some() {
+            let why = "a pod was lost before the last checkpoint was written";
+            (self.next, self.record.ending, self.record.why) = (Next::Again, None, Some(why.into()));
+        }
+    }
+}
+
+pub(crate) fn decide(reports: &[Report]) -> Decision {
+    let (policy, now) = reports.first().and_then(|report| report.coordinator.clone()).unwrap_or_default();
+    let records = || reports.iter().map(|report| &report.record);
     let mut record = records().max_by_key(|record| record.stamp).cloned().unwrap_or_default();
     let restarts_so_far = record.past.restarts;
-    record.stamp = now.max(record.stamp.saturating_add(1));
+    record.stamp = (now.as_millis() as u64).max(record.stamp.saturating_add(1));
     record.past.step = records().map(|record| record.past.step).max().unwrap_or(0);
     record.past.checkpoint =
         record.past.checkpoint.or_else(|| records().find_map(|other| other.past.checkpoint.clone()));
 
-    let setbacks = calls.iter().filter_map(|call| call.setback.as_ref());
-    let is_leaving = calls.iter().any(|call| call.is_leaving);
-    let why = match setbacks.max_by_key(|setback| setback.weight()).map(|setback| setback.cause.clone()) {
+    let stops = reports.iter().filter_map(|report| report.stop.as_ref());
+    let is_leaving = reports.iter().any(|report| report.is_leaving);
+    let why = match stops.max_by_key(|stop| stop.priority()).map(|stop| stop.cause.clone()) {
         Some(Cause::Finished) => record.end(Ok(())),
         Some(Cause::Failed(failure)) => record.end(Err(failure)),
         Some(Cause::Crashed(failure) | Cause::Hung(failure)) if !is_leaving => {
@@ -140,17 +118,12 @@ pub(crate) fn decide(calls: &[RollCall]) -> Verdict {
             Next::Train(Some(record.why.take().unwrap_or("a pod was replaced".into())).filter(|_| is_restart))
         }
     };
-    Verdict { next, policy, record }
+    Decision { next, policy, record }
 }
 
 impl Record {
     pub fn is_ending(&self) -> bool {
         self.ending.is_some()
-    }
-
-    /// Takes back an ending whose result is lost.
-    pub fn reopen(&mut self, why: &str) {
-        (self.ending, self.why) = (None, Some(why.into()));
     }
 
     /// Takes in what the roster says of pods that are gone, and the step that this one has reached.
@@ -197,20 +170,23 @@ fn one_line(message: &str) -> String {
 mod tests {
     use super::*;
 
-    fn crash(message: &str, at: u64) -> Option<Setback> {
-        Some(Setback { cause: Cause::Crashed(Failure::new("TrainerFailed", message)), at })
+    fn crash(message: &str, at: u64) -> Option<Stop> {
+        Some(Stop {
+            cause: Cause::Crashed(Failure::new("TrainerFailed", message)),
+            at: Duration::from_secs(at),
+        })
     }
 
     /// Two pods whose trainers ran until `step`.
-    fn calls(record: &Record, step: u64, setbacks: [Option<Setback>; 2]) -> [RollCall; 2] {
+    fn reports(record: &Record, step: u64, stops: [Option<Stop>; 2]) -> [Report; 2] {
         let record =
             Record { past: Past { step, ..record.past.clone() }, owes_restart: true, ..record.clone() };
-        let chair = Some((Policy { max_restarts: 2, ..Policy::default() }, 0));
-        setbacks.map(|setback| RollCall {
-            setback,
+        let coordinator = Some((Policy { max_restarts: 2, ..Policy::default() }, Duration::ZERO));
+        stops.map(|stop| Report {
+            stop,
             record: record.clone(),
-            chair: chair.clone(),
-            ..RollCall::default()
+            coordinator: coordinator.clone(),
+            ..Report::default()
         })
     }
 
@@ -218,27 +194,28 @@ mod tests {
     fn crashes_at_one_step_use_up_the_budget_and_progress_refills_it() {
         let mut record = Record::default();
         for step in [3, 3, 4, 4] {
-            let verdict = decide(&calls(&record, step, [crash("echo", 9), crash("cause", 8)]));
-            assert_eq!(verdict.next, Next::Train(Some("cause".into())));
-            record = verdict.record;
+            let decision = decide(&reports(&record, step, [crash("echo", 9), crash("cause", 8)]));
+            assert_eq!(decision.next, Next::Train(Some("cause".into())));
+            record = decision.record;
         }
-        let verdict = decide(&calls(&record, 4, [crash("another", 0), None]));
-        let Next::End(Err(failure)) = verdict.next else { panic!("{verdict:?}") };
+        let decision = decide(&reports(&record, 4, [crash("another", 0), None]));
+        let Next::End(Err(failure)) = decision.next else { panic!("{decision:?}") };
         assert_eq!(
             failure.message,
             "another\nThat is 3 failures at step 4, and recovery.maxRestarts is 2. The first time, cause"
         );
-        assert_eq!(verdict.record.past.restarts, 4);
+        assert_eq!(decision.record.past.restarts, 4);
     }
 
     #[test]
     fn a_crash_that_a_lost_or_leaving_pod_explains_is_free() {
-        let (mut record, lost) = (Record::default(), Setback { cause: Cause::Changed("lost".into()), at: 9 });
+        let (mut record, lost) =
+            (Record::default(), Stop { cause: Cause::Changed("lost".into()), at: Duration::from_secs(9) });
         for _ in 0..5 {
-            let mut leaving = calls(&record, 3, [crash("echo", 0), None]);
+            let mut leaving = reports(&record, 3, [crash("echo", 0), None]);
             leaving[1].is_leaving = true;
             let left = decide(&leaving);
-            let replaced = decide(&calls(&left.record, 3, [crash("echo", 0), Some(lost.clone())]));
+            let replaced = decide(&reports(&left.record, 3, [crash("echo", 0), Some(lost.clone())]));
             assert_eq!((left.next, replaced.next), (Next::LetPodsLeave, Next::Train(Some("lost".into()))));
             record = replaced.record;
         }
@@ -246,11 +223,17 @@ mod tests {
 
     #[test]
     fn an_ending_stands_when_a_new_pod_knows_nothing_of_it() {
-        let finished = decide(&calls(&Record::default(), 3, [Some(Setback::now(Cause::Finished)), None]));
-        let old = RollCall { record: finished.record, ..RollCall::default() };
-        let mut ended = decide(&[RollCall::default(), old]);
+        let finished = decide(&reports(
+            &Record::default(),
+            3,
+            [Some(Stop { cause: Cause::Finished, at: Duration::ZERO }), None],
+        ));
+        let old = Report { record: finished.record, ..Report::default() };
+        let mut ended = decide(&[Report::default(), old]);
         assert_eq!(ended.next, Next::End(Ok(())));
-        ended.record.reopen("lost");
-        assert_eq!(decide(&calls(&ended.record, 3, [None, None])).next, Next::Train(Some("lost".into())));
+        ended.policy.checkpoint = Some(Default::default());
+        ended.lose_state();
+        let why = "a pod was lost before the last checkpoint was written";
+        assert_eq!(decide(&reports(&ended.record, 3, [None, None])).next, Next::Train(Some(why.into())));
     }
 }

@@ -1,0 +1,201 @@
+//! Carries out one decision: an attempt to train, or one to write a checkpoint.
+
+use std::collections::BTreeMap;
+use std::net::TcpStream;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use shardkeep_collective::{Channel, LinkId, Lobby, Wanted};
+use shardkeep_core::{Event, Field, Placement, Plan, Rank, Serial, Tier, neighbours};
+use shardkeep_pod::{Failure, Roster};
+use shardkeep_protocol::Assignment;
+
+use super::restore;
+use super::source::Source;
+use crate::attempt::{Attempt, Backend, LocalRank};
+use crate::checkpoint::share::{Target, ToPublisher};
+use crate::group::{Abort, Group};
+use crate::mailbox::Input;
+use crate::pod::Pod;
+use crate::state::State;
+use crate::state::decision::Decision;
+use crate::state::stop::Cause;
+
+/// How often the state is shown the time.
+const TICK: Duration = Duration::from_millis(250);
+
+pub(super) struct Round<'a, D: Backend> {
+    pub pod: &'a Pod,
+    pub lobby: &'a Lobby,
+    pub ranks: &'a mut [LocalRank<D>],
+    pub publisher: &'a mpsc::Sender<ToPublisher>,
+    pub group: &'a Group,
+    pub roster: &'a Roster,
+    pub decision: &'a Decision,
+    pub placement: Arc<Placement>,
+}
+
+impl<D: Backend> Round<'_, D> {
+    /// `plan` fails with a rank whose part nobody has. `why` is the cause, if this is a restart.
+    pub fn train(&mut self, plan: Result<Plan, Rank>, why: Option<&String>) -> Result<(), Abort> {
+        let (pod, Decision { policy, record, .. }) = (self.pod, self.decision);
+        let source = match plan {
+            Ok(plan) if plan.serial > 0 => restore::from_memory(pod, self.group, self.ranks, plan)?,
+            plan => {
+                _ = self.publisher.send(ToPublisher::Forget);
+                restore::from_store(pod, self.group, self.decision, &self.lobby.job_name(), plan.err())?
+            }
+        };
+        let (has_copies, is_in_memory) = (self.decision.copies() > 0, matches!(source, Source::Memory(..)));
+        if has_copies && is_in_memory && !self.has_room(&source)? {
+            return Ok(());
+        }
+        let (steps, restarts) = (source.steps(), record.past.restarts);
+        pod.change(|state| {
+            state.restored(self.roster.generation, steps, is_in_memory);
+            let progress = &mut state.status.progress;
+            (progress.restarts, progress.last_restart) =
+                (restarts, why.cloned().or(progress.last_restart.take()));
+        });
+        if let Some(why) = why {
+            pod.say(format!("restart {restarts}, from step {}: {why}", steps.0));
+        }
+        if has_copies && !self.placement.is_redundant() {
+            pod.say("recovery.peerCopies has no effect, because the shard axis lies within one pod".into());
+        }
+        let assignment = Assignment {
+            pod: pod.index(),
+            ranks_per_pod: pod.ranks.len(),
+            world_size: pod.config.grid.world_size(),
+            master: self.roster.master,
+            is_short_of_memory: pod.config.tier_of(Field::Working) == Tier::Disk,
+            restarts,
+            holds_standby: policy.standby,
+            fatal_codes: policy.fatal_codes.clone(),
+        };
+        let ran = self.attempt(source, || {
+            pod.change(|state| state.start_training(assignment, policy.peer_copies));
+            while !pod.wait(TICK, State::is_over) {
+                pod.change(State::tick);
+            }
+            pod.change(State::finish_training);
+        });
+        ran.map(drop)
+    }
+
+    /// Copies that do not fit would fail a healthy job, so the next attempt keeps one fewer.
+    fn has_room(&self, source: &Source) -> Result<bool, Abort> {
+        let mut ranks = self.ranks.iter().zip(self.pod.ranks.clone());
+        let lack = ranks.find_map(|(local, rank)| local.lack(self.pod, rank, &self.placement, source));
+        let Some(why) = self.group.all_gather(&lack)?.into_iter().flatten().next() else { return Ok(true) };
+        let most = self.decision.copies() - 1;
+        self.pod.state().record.most_copies = Some(most);
+        self.pod.say(format!("recovery.peerCopies is held at {most}, because with more {why}"));
+        Ok(false)
+    }
+
+    /// Says whether a checkpoint now has all that is in memory.
+    pub fn save(&mut self, plan: Option<Plan>) -> Result<bool, Abort> {
+        let Some(plan) = plan.filter(|plan| plan.serial > 0) else { return Ok(true) };
+        let (pod, group, serial) = (self.pod, self.group, plan.serial);
+        let source = restore::from_memory(pod, group, self.ranks, plan)?;
+        pod.change(|state| state.restored(self.roster.generation, source.steps(), true));
+        if self.decision.policy.checkpoint.is_none() {
+            return Ok(false);
+        } else if self.is_published(serial)? {
+            return Ok(true);
+        }
+        pod.say(format!("writing a checkpoint of step {}", source.steps().0));
+        let has_run = self.attempt(source, || {
+            for engine in pod.ranks.clone().filter_map(|rank| pod.engine(rank)) {
+                _ = engine.send(Input::Event(Event::Save));
+            }
+            pod.wait(Duration::MAX, |state| state.is_over() || state.shares == (pod.ranks.len(), 0));
+            // Another pod may still be fetching a part from this one.
+            announce_stop(pod, group);
+            _ = group.all_gather(&());
+            pod.end_attempt(Cause::Changed("a checkpoint was written".into()));
+        })?;
+        if !has_run {
+            group.all_gather(&())?;
+        }
+        let is_saved = self.is_published(serial)?;
+        pod.change(|state| {
+            if !group.is_closed() {
+                state.forget_stop();
+            }
+        });
+        Ok(is_saved)
+    }
+
+    /// Waits for every write that is under way.
+    fn is_published(&self, serial: Serial) -> Result<bool, Abort> {
+        wait(self.pod, "a checkpoint is being written", |state| state.shares.1 == 0);
+        self.group.all_gather(&())?;
+        let (answer, answered) = mpsc::channel();
+        _ = self.publisher.send(ToPublisher::Ask(answer));
+        let wanted = self.pod.state().policy().checkpoint.as_ref().map(|wanted| (wanted.uri.clone(), serial));
+        Ok(self.group.all_gather(&(answered.recv().ok().flatten() == wanted))?[0])
+    }
+
+    /// Links the ranks and runs them while `body` does. False if the attempt is over before that.
+    fn attempt(&mut self, source: Source, body: impl FnOnce()) -> Result<bool, Abort> {
+        let (pod, group, stamp, mut wanted) =
+            (self.pod, self.group, self.decision.record.stamp, Wanted::new());
+        // Data moves within a slice; control follows the managers' tree.
+        for local in pod.ranks.clone() {
+            let data = pod.config.grid.slice(local).into_iter().map(|remote| (remote, Channel::Data(stamp)));
+            let control = neighbours(&self.placement, source.plan(), local).into_iter();
+            let remotes = data.chain(control.map(|remote| (remote, Channel::Control(stamp))));
+            for (remote, channel) in remotes.filter(|(remote, _)| !pod.ranks.contains(remote)) {
+                wanted.insert(LinkId { local, remote, channel }, self.roster.peers[remote / pod.ranks.len()]);
+            }
+        }
+        let links = match connect(pod, self.lobby, self.roster, &wanted, |state| !state.is_over()) {
+            Err(Abort::Regroup) => {
+                announce_stop(pod, group);
+                return Ok(false);
+            }
+            links => links?,
+        };
+        let target = Target { job: self.lobby.job_name(), stamp };
+        let attempt = Attempt { pod, placement: self.placement.clone(), source, target };
+        let ran = attempt.run(self.ranks, links, || {
+            body();
+            announce_stop(pod, group);
+        });
+        ran.map(|()| true).map_err(Abort::Fail)
+    }
+}
+
+fn announce_stop(pod: &Pod, group: &Group) {
+    let Some(stop) = pod.state().stop().cloned() else { return };
+    group.announce_stop(stop);
+}
+
+pub(super) fn connect(
+    pod: &Pod,
+    lobby: &Lobby,
+    roster: &Roster,
+    wanted: &Wanted,
+    is_of_use: impl Fn(&State) -> bool,
+) -> Result<BTreeMap<LinkId, TcpStream>, Abort> {
+    let links = lobby.rendezvous(roster.generation, wanted, |why| {
+        pod.set_waiting(pod.ranks.start, Some(why));
+        let state = pod.state();
+        !state.has_ended() && is_of_use(&state)
+    });
+    pod.set_waiting(pod.ranks.start, None);
+    links.map_err(cannot_connect)?.ok_or(Abort::Regroup)
+}
+
+/// Shows `why` in the status meanwhile.
+pub(super) fn wait(pod: &Pod, why: &str, is_ready: impl Fn(&State) -> bool) {
+    pod.set_waiting(pod.ranks.start, Some(why.into()));
+    pod.wait(Duration::MAX, |state| state.has_ended() || is_ready(state));
+    pod.set_waiting(pod.ranks.start, None);
+}
+
+pub(super) fn cannot_connect(error: std::io::Error) -> Abort {
+    Abort::Fail(Failure::runtime(format!("cannot link the sidecars: {error}")))
+}

@@ -1,0 +1,326 @@
+//! A pod's life, as a state machine with no IO and no clock.
+//!
+//! ```text
+//!    ┌──────────── a stop ─────────────────────────┐
+//!    ▼                                             │
+//! Joining ─ a decision ─┬─▶ Restoring ─▶ Training ─┘        any phase ─ a fatal error ─▶ Ended
+//!    ▲                  └─▶ Saving ─┬─▶ Ended
+//!    └──── the job goes on ─────────┘
+//! ```
+//!
+//! Its inputs are its methods, and its outputs are the phase and the messages for the launcher.
+
+pub(crate) mod decision;
+mod status;
+pub(crate) mod stop;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use shardkeep_core::Clock;
+use shardkeep_pod::{Failure, Outcome, Policy, Progress, Roster, reason};
+use shardkeep_protocol::{Assignment, ToLauncher};
+
+use self::decision::{Decision, Next, Record, Report};
+use self::status::Status;
+use self::stop::{Cause, Stop};
+
+#[derive(Debug, Default, PartialEq)]
+pub(crate) enum Phase {
+    /// The pod waits for its roster, an idle launcher and the other pods' reports.
+    #[default]
+    Joining,
+    /// It finds the state, and links its ranks.
+    Restoring,
+    Training {
+        /// As the policy had it at the start.
+        peer_copies: u32,
+        /// When the trainers last got further, once they have begun to compute.
+        last_progress: Option<Duration>,
+        has_committed: bool,
+    },
+    /// It writes a checkpoint, with no trainers.
+    Saving,
+    Ended(Box<Outcome>),
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+enum Launcher {
+    #[default]
+    Absent,
+    Idle,
+    /// It has been told to start trainers, and has not said that they are gone.
+    Busy,
+}
+
+#[derive(Default)]
+pub(crate) struct State {
+    index: usize,
+    /// The time since 1970, which the caller sets before each input.
+    pub now: Duration,
+    phase: Phase,
+    launcher: Launcher,
+    /// Why the attempt is over, until that has been reported.
+    stop: Option<Stop>,
+    /// Set once the pod has been told to stop.
+    interruption: Option<Failure>,
+    /// Whether there is a commit that no checkpoint is known to have.
+    has_unsaved: bool,
+    /// The newest that lists this pod.
+    roster: Option<Arc<Roster>>,
+    policy: Policy,
+    pub record: Record,
+    /// The shares of checkpoints that this pod's ranks have been asked for in this attempt, and have under way.
+    pub shares: (usize, usize),
+    pub status: Status,
+    /// For the caller to send, in order.
+    pub outbox: Vec<ToLauncher>,
+}
+
+impl State {
+    pub fn new(index: usize) -> Self {
+        Self { index, ..Self::default() }
+    }
+
+    pub fn outcome(&self) -> Option<&Outcome> {
+        if let Phase::Ended(outcome) = &self.phase { Some(outcome) } else { None }
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.outcome().is_some()
+    }
+
+    /// Whether the attempt is.
+    pub fn is_over(&self) -> bool {
+        self.stop.is_some() || self.has_ended()
+    }
+
+    pub fn is_leaving(&self) -> bool {
+        self.interruption.is_some()
+    }
+
+    pub fn is_saving(&self) -> bool {
+        self.phase == Phase::Saving || self.shares.1 > 0
+    }
+
+    pub fn stop(&self) -> Option<&Stop> {
+        self.stop.as_ref()
+    }
+
+    /// What a trainer should raise, if the job has failed.
+    pub fn failure(&self) -> Option<Failure> {
+        match &self.stop {
+            Some(Stop { cause: Cause::Failed(failure), .. }) => Some(failure.clone()),
+            _ => self.outcome()?.failure.clone(),
+        }
+    }
+
+    pub fn roster(&self) -> Option<&Arc<Roster>> {
+        self.roster.as_ref()
+    }
+
+    pub fn policy(&self) -> &Policy {
+        &self.policy
+    }
+
+    pub fn progress(&self) -> Progress {
+        self.status.progress(self.now)
+    }
+
+    pub fn set_roster(&mut self, roster: Roster) {
+        (self.policy, self.roster) = (roster.policy.clone(), Some(roster.into()));
+        self.tick();
+    }
+
+    /// False if the pod has a launcher already.
+    pub fn add_launcher(&mut self) -> bool {
+        let is_first = self.launcher == Launcher::Absent;
+        if is_first {
+            self.launcher = Launcher::Idle;
+            self.outbox.extend(self.outcome().cloned().map(ToLauncher::End));
+        }
+        is_first
+    }
+
+    pub fn trainers_stopped(&mut self) {
+        self.launcher = Launcher::Idle;
+    }
+
+    pub fn lose_launcher(&mut self, failure: Failure) {
+        self.launcher = Launcher::Absent;
+        self.end_attempt(Cause::Crashed(failure));
+    }
+
+    /// Tells the user, in the log of the first pod's trainers.
+    pub fn say(&mut self, text: String) {
+        if self.index == 0 {
+            self.tell(ToLauncher::Say(text));
+        }
+    }
+
+    /// The pod has been told to stop. Says whether it has something to save first.
+    pub fn interrupt(&mut self, interruption: Failure) -> bool {
+        self.interruption.get_or_insert(interruption);
+        self.tick();
+        self.has_unsaved && self.policy.checkpoint.is_some()
+    }
+
+    pub fn end_attempt(&mut self, cause: Cause) {
+        self.merge_stop(Stop { cause, at: self.now });
+    }
+
+    pub fn merge_stop(&mut self, stop: Stop) {
+        if self.stop.as_ref().is_none_or(|known| stop.priority() > known.priority()) {
+            self.stop = Some(stop);
+        }
+    }
+
+    /// Ends this pod's part in the job, unless that has ended already.
+    pub fn end(&mut self, failure: Option<Failure>) {
+        let outcome = Outcome { progress: Progress { waiting: None, ..self.progress() }, failure };
+        self.tell(ToLauncher::End(outcome.clone()));
+        self.enter(Phase::Ended(outcome.into()));
+    }
+
+    /// No new trainer may meet an old one, so a job that may go on waits for its launcher.
+    pub fn can_report(&self) -> bool {
+        let is_ending = self.record.is_ending() || self.stop.as_ref().is_some_and(Stop::is_final);
+        self.launcher == Launcher::Idle || self.is_leaving() || is_ending
+    }
+
+    /// If the report does not reach the others, its stop must be merged back.
+    pub fn report(&mut self) -> Report {
+        self.enter(Phase::Joining);
+        if let Some(roster) = &self.roster {
+            self.record.learn(&roster.past, self.status.progress.step);
+        }
+        Report {
+            stop: self.stop.take(),
+            is_leaving: self.is_leaving(),
+            record: self.record.clone(),
+            coordinator: (self.index == 0).then(|| (self.policy.clone(), self.now)),
+        }
+    }
+
+    pub fn adopt(&mut self, decision: &Decision) {
+        self.record = decision.record.clone();
+        match decision.next {
+            Next::Train(_) => self.enter(Phase::Restoring),
+            Next::Again => self.stop_trainers(false),
+            _ => self.enter(Phase::Saving),
+        }
+    }
+
+    /// The state has been found, at so many steps taken and skipped: in memory, or else in a checkpoint or nowhere.
+    pub fn restored(&mut self, generation: u64, (step, skipped_steps): (u64, u64), is_in_memory: bool) {
+        let progress = &mut self.status.progress;
+        (progress.generation, progress.step, progress.skipped_steps) = (generation, step, skipped_steps);
+        self.has_unsaved = is_in_memory;
+    }
+
+    /// A checkpoint has been written, or is being resumed from.
+    pub fn note_checkpoint(&mut self, name: String) {
+        self.record.past.checkpoint = Some(name.clone());
+        (self.status.progress.checkpoint, self.status.last_saved) =
+            (Some(name), (self.index == 0).then_some(self.now));
+    }
+
+    /// Starts the trainers, unless the attempt is over already.
+    pub fn start_training(&mut self, assignment: Assignment, peer_copies: u32) {
+        if self.launcher != Launcher::Idle && !self.is_over() {
+            self.end_attempt(Cause::Changed(format!("the launcher of pod {} was not ready", self.index)));
+        }
+        self.enter(Phase::Training { peer_copies, last_progress: None, has_committed: false });
+        self.tick();
+        if !self.is_over() {
+            (self.launcher, self.record.owes_restart) = (Launcher::Busy, true);
+            self.tell(ToLauncher::Start(assignment));
+        }
+    }
+
+    pub fn note_progress(&mut self) {
+        if let Phase::Training { last_progress, .. } = &mut self.phase {
+            *last_progress = Some(self.now);
+        }
+    }
+
+    pub fn commit(&mut self, clock: Clock) {
+        let Status { progress, last_step, step_time, .. } = &mut self.status;
+        if clock.step > progress.step {
+            *step_time = last_step.replace(self.now).map(|at| self.now.saturating_sub(at));
+        }
+        // The pod's ranks may be a commit apart.
+        progress.step = progress.step.max(clock.step);
+        progress.skipped_steps = progress.skipped_steps.max(clock.skipped_steps);
+        self.has_unsaved = true;
+        self.note_progress();
+        if let Phase::Training { has_committed, .. } = &mut self.phase
+            && !std::mem::replace(has_committed, true)
+        {
+            self.tell(ToLauncher::Trained(self.progress()));
+        }
+    }
+
+    /// Ends an attempt in which nothing has failed, if it must end. The first pod watches the policy and the time.
+    pub fn tick(&mut self) {
+        let Phase::Training { peer_copies, last_progress, .. } = self.phase else { return };
+        let idle = last_progress.map_or(0, |at| self.now.saturating_sub(at).as_secs());
+        let changed = |why: &str| Cause::Changed(why.into());
+        let cause = match self.policy.step_timeout_seconds.filter(|&seconds| idle >= seconds.into()) {
+            _ if self.is_leaving() => changed(&format!("pod {} was told to stop", self.index)),
+            _ if self.index > 0 || self.is_over() => return,
+            _ if self.policy.suspends => changed("the job was about to be suspended or resized"),
+            _ if self.policy.peer_copies != peer_copies => changed("recovery.peerCopies has changed"),
+            Some(seconds) => Cause::Hung(Failure::new(
+                reason::STEP_TIMEOUT,
+                format!("no step was taken in {seconds} s; each rank's Python stack is in its log"),
+            )),
+            None => return,
+        };
+        self.end_attempt(cause);
+    }
+
+    /// The attempt is over. Unless the job is too, the trainers are killed.
+    pub fn finish_training(&mut self) {
+        if let Some(stop) = self.stop.as_ref().filter(|stop| !stop.is_final()) {
+            self.stop_trainers(matches!(stop.cause, Cause::Hung(_)));
+        }
+        self.enter(Phase::Joining);
+    }
+
+    /// An attempt that only wrote a checkpoint leaves nothing to report.
+    pub fn forget_stop(&mut self) {
+        self.stop = None;
+    }
+
+    /// `is_saved` says whether a checkpoint has all that is in memory.
+    pub fn finish_saving(&mut self, next: Next, is_saved: bool) {
+        self.has_unsaved &= !is_saved;
+        match next {
+            Next::End(ending) => self.end(ending.err()),
+            Next::Suspend if is_saved => {
+                self.end(Some(Failure::new(reason::STOPPED, "the job's state is in its checkpoint")));
+            }
+            Next::LetPodsLeave if self.is_leaving() => self.end(self.interruption.clone()),
+            _ => self.enter(Phase::Joining),
+        }
+    }
+
+    fn stop_trainers(&mut self, dumps_stacks: bool) {
+        if self.launcher == Launcher::Busy {
+            self.tell(ToLauncher::Stop { dumps_stacks });
+        }
+    }
+
+    fn tell(&mut self, message: ToLauncher) {
+        if self.launcher != Launcher::Absent && !self.has_ended() {
+            self.outbox.push(message);
+        }
+    }
+
+    fn enter(&mut self, phase: Phase) {
+        if !self.has_ended() {
+            self.phase = phase;
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! What a pod shows of itself in its status and its metrics.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use shardkeep_core::{Rank, Stats};
+use shardkeep_pod::{MAX_METRIC_NAME_BYTES, MAX_METRICS, Progress};
+
+/// A shorter wait is not worth a user's attention.
+const NOTABLE_WAIT: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+pub(crate) struct Status {
+    pub progress: Progress,
+    pub stats: BTreeMap<Rank, Stats>,
+    pub last_step: Option<Duration>,
+    pub step_time: Option<Duration>,
+    pub last_saved: Option<Duration>,
+    waiting: BTreeMap<Rank, (Duration, String)>,
+}
+
+impl Status {
+    pub fn progress(&self, now: Duration) -> Progress {
+        let notable = self.waiting.values().find(|(since, _)| now >= *since + NOTABLE_WAIT);
+        Progress {
+            state_bytes: self.stats.values().map(|stats| stats.state_bytes).sum(),
+            waiting: notable.map(|(_, why)| why.clone()),
+            ..self.progress.clone()
+        }
+    }
+
+    /// Says what `rank` is waiting for. A new reason continues the wait; `None` ends it.
+    pub fn set_waiting(&mut self, rank: Rank, why: Option<String>, now: Duration) {
+        let since = self.waiting.remove(&rank).map_or(now, |(since, _)| since);
+        self.waiting.extend(why.map(|why| (rank, (since, why))));
+    }
+
+    /// Keeps metrics within the limits that the client enforces with an error.
+    pub fn log(&mut self, metrics: Vec<(String, f64)>) {
+        let known = &mut self.progress.metrics;
+        for (name, value) in metrics.into_iter().filter(|(name, _)| name.len() <= MAX_METRIC_NAME_BYTES) {
+            if known.len() < MAX_METRICS || known.contains_key(&name) {
+                known.insert(name, format_metric(value));
+            }
+        }
+    }
+}
+
+/// Six significant digits, and whole numbers in full, in a form that any language parses.
+fn format_metric(value: f64) -> String {
+    if value.fract() == 0.0 && value.abs() < 1e15 {
+        return value.to_string();
+    }
+    format!("{:?}", format!("{value:.5e}").parse().unwrap_or(value))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn metrics_stay_short() {
+        let values = [3.141_592_9, 123_456_789.0, 5e-5, 1.234_567_89e300, f64::NAN, f64::NEG_INFINITY];
+        assert_eq!(values.map(format_metric), ["3.14159", "123456789", "5e-5", "1.23457e300", "NaN", "-inf"]);
+    }
+}
