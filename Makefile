@@ -84,9 +84,9 @@ ptx: .venv/.dev target/cuda-tools ## compile the CUDA kernels again
 gpu-bundle: setup ## put in dist/ all that gpu-check needs besides PyTorch
 	scripts/gpu-bundle dist
 
-gpu-check: ## try shardkeep on this machine's GPU
+gpu-check: ## try shardkeep on this machine's GPU; CHECKS=--help lists the checks and options
 	@if command -v cargo >/dev/null || ! test -x dist/training; then $(MAKE) gpu-bundle; fi
-	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) tests/gpu/check.py dist
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) tests/gpu/check.py --bundle dist $(CHECKS)
 
 bench: setup image .venv/.bench ## compare with DDP, FSDP2 and DeepSpeed; BENCH=--help lists the options
 	$(call need,c++ --version,a C++ compiler for DeepSpeed's optimizer,install g++)
