@@ -23,7 +23,14 @@ pub fn variables(
             gpus.len()
         )));
     };
-    let is_shared = (1..ranks).any(|rank| gpus[..rank].contains(&gpus[rank]));
+    let repeated = |gpus: &[String]| (1..gpus.len()).find(|&at| gpus[..at].contains(&gpus[at]));
+    // The driver would show such a pod no GPU at all.
+    if let Some(gpu) = gpus.chunks(ranks_per_pod).find_map(|own| repeated(own).map(|at| &own[at])) {
+        return Err(Error::Input(format!(
+            "{VISIBLE} gives GPU {gpu} to two ranks of one pod; only pods can share a GPU, so set ranksPerPod: 1"
+        )));
+    }
+    let is_shared = repeated(gpus).is_some();
     let of_pod = |(pod, own): (usize, &[String])| {
         let mut variables = vec![(VISIBLE, own.join(","))];
         // NCCL refuses two ranks on one GPU, unless it takes them for two machines.
@@ -48,6 +55,7 @@ mod tests {
         assert_eq!(variables(None, 2, 2).unwrap(), [visible("0,1"), visible("2,3")]);
         assert_eq!(variables(Some("7, GPU-a,3"), 2, 1).unwrap(), [visible("7"), visible("GPU-a")]);
         assert_eq!(variables(Some("0,0"), 2, 1).unwrap()[1][1], ("NCCL_HOSTID", "shardkeep-1".to_owned()));
+        assert!(variables(Some("0,1,2,2"), 2, 2).unwrap_err().to_string().contains("GPU 2 to two ranks"));
         assert!(variables(Some(""), 1, 1).unwrap_err().to_string().contains("names 0"));
     }
 }

@@ -6,6 +6,9 @@ use crate::{Buffer, ChunkId, Config, Field, Member, Offload, PUSHES, Role, Tier,
 /// What a rank needs beyond its buffers: code, stacks, sockets and metadata.
 const OVERHEAD_BYTES: usize = 32 << 20;
 
+/// What the driver takes of the host for a context. It is an estimate, which `make gpu-check` puts to the test.
+const CUDA_CONTEXT_BYTES: usize = 256 << 20;
+
 /// What one sidecar may use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Room {
@@ -142,7 +145,8 @@ impl Budget {
         let mut ledger =
             Ledger(std::array::from_fn(|kind| self.allocated.0[kind].max(self.foreseen.0[kind])));
         let pools = usize::from(config.tier(KINDS[0]) == Tier::Disk) + usize::from(config.has_gpu);
-        let extra = pools * config.io_pool.bytes() + scratch_bytes(config, chunks) + OVERHEAD_BYTES;
+        let overhead = OVERHEAD_BYTES + usize::from(config.has_gpu) * CUDA_CONTEXT_BYTES;
+        let extra = pools * config.io_pool.bytes() + scratch_bytes(config, chunks) + overhead;
         ledger.add(Buffer::Scratch, extra);
         ledger
     }

@@ -90,6 +90,14 @@ fn seventy_billion_parameters_on_512_gpus_keep_sixteen_bytes_each() {
 }
 
 #[test]
+fn a_limit_that_leaves_no_memory_for_a_cuda_context_is_refused() {
+    let (manifest, config) =
+        (model(Dtype::Fp32, [1024; 4]), |mib| Config { has_gpu: true, ..limited(on(1), mib * MIB) });
+    assert!(estimate(&config(280), &manifest).verdict.is_err());
+    assert!(estimate(&config(400), &manifest).verdict.is_ok());
+}
+
+#[test]
 fn a_tight_limit_names_the_io_pool_and_a_chunk_size_that_is_set() {
     let (manifest, tight) = (model(Dtype::Fp32, [MIB / 4; 32]), limited(on(1), 60 * MIB));
     let offload = "set offload.device: nvme and offload.parameters: true";

@@ -77,7 +77,7 @@ class History:
                 f"shape {tuple(values.shape)}"
             )
         with transfers.exclusive():
-            self._shared.pushed = self._shared.pushed.plus(rows, transfers.as_bits(values.detach()).cpu())
+            self._shared.pushed = self._shared.pushed.plus(rows, transfers.to_host(values.detach()))
 
     def pull(self, index: Any) -> torch.Tensor:
         """A new tensor of the rows of `index`."""

@@ -95,7 +95,7 @@ class Pull:
                     session[_Queue].finish_oldest()
                 if piece.error:
                     raise Error(f"cannot pull these rows: {piece.error}") from piece.error
-            self._pieces, self._values = [], self._values.to(device.device())
+            self._pieces, self._values = [], self._values.to(device.device(), non_blocking=True)
         return self._values
 
 
@@ -181,6 +181,14 @@ def as_bits(values: torch.Tensor) -> torch.Tensor:
     return values.resolve_conj().resolve_neg().view(_BITS[values.itemsize])
 
 
+def to_host(values: torch.Tensor) -> torch.Tensor:
+    """Their bits. A GPU copies straight into page-locked memory, and into any other only through a buffer."""
+    bits = as_bits(values)
+    if not bits.is_cuda:
+        return bits.cpu()
+    return torch.empty(bits.shape, dtype=bits.dtype, device="cpu", pin_memory=True).copy_(bits)
+
+
 def finish_pulls() -> None:
     """A commit must not reach a pull that was asked for before it."""
     while session[_Queue].running:
@@ -204,8 +212,10 @@ def stage(runs: list[tuple[Table, torch.Tensor, torch.Tensor]]) -> None:
 
 def _empty(rows: int, table: Table) -> torch.Tensor:
     size = rows * table.dim * table.dtype.itemsize
-    if size < _FRESH_PAGES_BYTES:
-        return torch.empty(rows, table.dim, dtype=table.dtype, device="cpu")
+    # PyTorch keeps page-locked memory until the GPU has read it, so the host need not wait for that.
+    is_for_gpu = device.device() != device.HOST
+    if is_for_gpu or size < _FRESH_PAGES_BYTES:
+        return torch.empty(rows, table.dim, dtype=table.dtype, device="cpu", pin_memory=is_for_gpu)
     pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
     with contextlib.suppress(OSError):
         pages.madvise(mmap.MADV_HUGEPAGE)
