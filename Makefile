@@ -7,7 +7,7 @@ UV := $(or $(shell command -v uv),$(CURDIR)/target/uv/bin/uv)
 NATIVE_SOURCES := Cargo.toml Cargo.lock $(shell find crds runtime -name '*.rs' -o -name '*.ptx' -o -name Cargo.toml)
 
 # Crates whose files still import each other in circles.
-TANGLED := runtime/client/src runtime/core/src runtime/device/src
+TANGLED := runtime/client/src runtime/core/src
 
 # Cargo would look in these for a jobserver that it is not given.
 unexport MAKEFLAGS MFLAGS

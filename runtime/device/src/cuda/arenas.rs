@@ -4,10 +4,9 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use super::driver::Context;
-use super::lock;
 use super::pages::Pages;
 use crate::Rights;
 
@@ -43,7 +42,7 @@ impl Arenas {
         let mut total = 0;
         for arena in self.0.iter().filter_map(Weak::upgrade).filter(|arena| arena.rights == rights) {
             total += arena.pages.bytes;
-            let gap = first_gap(&lock(&arena.parts), arena.pages.bytes, bytes);
+            let gap = first_gap(&arena.parts(), arena.pages.bytes, bytes);
             if let Some(offset) = gap {
                 return Ok(Part::new(arena, offset, bytes));
             }
@@ -55,16 +54,22 @@ impl Arenas {
     }
 }
 
+impl Arena {
+    fn parts(&self) -> MutexGuard<'_, BTreeMap<usize, usize>> {
+        self.parts.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
 impl Part {
     fn new(arena: Arc<Arena>, offset: usize, bytes: usize) -> Self {
-        lock(&arena.parts).insert(offset, offset + bytes);
+        arena.parts().insert(offset, offset + bytes);
         Self { arena, offset }
     }
 }
 
 impl Drop for Part {
     fn drop(&mut self) {
-        lock(&self.arena.parts).remove(&self.offset);
+        self.arena.parts().remove(&self.offset);
     }
 }
 
