@@ -23,7 +23,7 @@ from bench_recovery import recovery
 from bench_runs import ALLOCATORS, BIN
 from bench_soak import soak
 from bench_training import training, variants
-from bench_tuning import chunks, tensors, traffic
+from bench_tuning import chunks, growth, tensors, traffic
 
 HERE = Path(__file__).parent
 
@@ -79,6 +79,7 @@ PARTS = {
         traffic,
         delay,
         tensors,
+        growth,
         kernel,
         large,
         history,

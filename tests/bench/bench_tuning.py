@@ -85,3 +85,18 @@ def tensors(args):
         )
         for name, growth in growths.items()
     ]
+
+
+def growth(args):
+    case = Case("fp32", "default", "shardkeep", settings=("recovery.standby=false",))
+    [(argv, env)] = usual_commands(case, [sys.executable, Path(__file__).with_name("bench_growth.py")], 0)
+    rounds = [json.loads(subprocess.check_output(argv, env=env)) for _ in range(args.rounds)]
+    stages = ["one", "200, all kept", "200, all but one deleted"]
+    seconds = dict(zip(stages, map(median, zip(*rounds, strict=True)), strict=True))
+    ratios = {stage: seconds[stage] / seconds["one"] for stage in stages[1:]}
+    return table(
+        ["Models sharded", "Step (ms)"], [[stage, f"{s * 1e3:.2f}"] for stage, s in seconds.items()]
+    ), [
+        Target(f"a step within 1.2x of one model's after {stage}", f"{ratio:.2f}x", ratio <= 1.2)
+        for stage, ratio in ratios.items()
+    ]

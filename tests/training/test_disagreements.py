@@ -53,6 +53,18 @@ CASES = {
         {"within": "rank and shardkeep.clip_grad_norm_(model.parameters(), 1)"},
         ["UnevenSteps", "rank 1 is in shardkeep.clip_grad_norm_()"],
     ),
+    "unsharded-part": (
+        {
+            "before": "head = torch.nn.Linear(4, 2); other = torch.optim.SGD(head.parameters())",
+            "within": "head(torch.ones(4) * rank).sum().backward(); other.step()",
+        },
+        [
+            "UnevenSteps",
+            "after 0 steps",
+            "SGD of 2 parameters whose first has the shape [2, 4]",
+            "not sharded",
+        ],
+    ),
     "discarding": ({"within": "rank and model.zero_grad()"}, ["UnevenSteps", "rank 1 discarded", "0.weight"]),
 }
 

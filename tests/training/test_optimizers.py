@@ -8,7 +8,7 @@ from jobs import ALONE, EVERY_LAYOUT, TWO, on
 from torch import nn
 from torch.optim import SGD, Adam, AdamW
 from torch.testing import assert_close
-from twins import WIDTH, Twins, adamw, batch, mlp, regress
+from twins import WIDTH, Twins, adamw, batch, mlp, regress, settled_stats
 
 import shardkeep
 
@@ -88,7 +88,7 @@ def test_a_frozen_teacher_keeps_only_its_weights(job):
 
     torch.manual_seed(0)
     plain_teacher = mlp(12).requires_grad_(False)
-    before = shardkeep.stats()["state_bytes"]
+    before = settled_stats()["state_bytes"]
     teacher = shardkeep.shard(copy.deepcopy(plain_teacher).requires_grad_(True))
     weight_bytes = sum(p.nbytes for p in plain_teacher.parameters())
     assert shardkeep.stats()["state_bytes"] - before == pytest.approx(weight_bytes / 2, rel=0.1)

@@ -9,7 +9,7 @@ from jobs import BF16, BF16_WIDE_SUMS, FP16, TWO, on
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.testing import assert_close
-from twins import WIDTH, Twins, batch, mlp, regress
+from twins import WIDTH, Twins, batch, mlp, regress, settled_stats
 
 import shardkeep
 
@@ -125,7 +125,7 @@ def test_fp16_refuses_an_unscaled_backward(job):
 @on(BF16)
 def test_frozen_weights_have_no_master_and_no_moments(job):
     def state_bytes_per_weight(model):
-        before = shardkeep.stats()["state_bytes"]
+        before = settled_stats()["state_bytes"]
         optimizer = torch.optim.AdamW(model.parameters())
         shardkeep.shard(model, optimizer)
         model(torch.randn(2, 256, requires_grad=True)).sum().backward()

@@ -7,7 +7,7 @@ from jobs import ALONE, EVERY_LAYOUT, FOUR, HYBRID, ON_DISK, REPLICAS, SLICED, T
 from safetensors.torch import load_file
 from torch import nn
 from torch.testing import assert_close
-from twins import WIDTH, Twins, adamw, batch, join_group, mlp
+from twins import WIDTH, Twins, adamw, batch, join_group, mlp, settled_stats
 
 import shardkeep
 
@@ -32,7 +32,7 @@ def test_the_device_mesh_is_the_process_groups(job):
 @on(*EVERY_LAYOUT)
 def test_state_is_split_along_the_shard_axis_only(job):
     shards = {TWO: 2, THREE_OWNERS: 3, FOUR: 4, HYBRID: 2, REPLICAS: 1, ON_DISK: 2}[job]
-    before = shardkeep.stats()["state_bytes"]
+    before = settled_stats()["state_bytes"]
     Twins(lambda: nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(48)))).train(steps=1)
     share = (shardkeep.stats()["state_bytes"] - before) / (48 * WIDTH * WIDTH * 16)
     # Owners are balanced over all the models of this process.

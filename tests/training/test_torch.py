@@ -86,8 +86,8 @@ def test_memory_and_operators_are_described_as_before():
     assert same.fill_(3).tolist() == tensor.tolist(), MEND
     assert (_torch.is_alias_of(tensor[1:], tensor), _torch.is_alias_of(same, tensor)) == (True, False), MEND
     assert (_torch.version(tensor), _torch.version(tensor.add_(1))) == (0, 1), MEND
-    assert _torch.is_composite(aten.reshape.default), MEND
-    assert not _torch.is_composite(aten.mm.default), MEND
+    assert _torch.is_composite(aten.reshape.default, torch.device("cpu")), MEND
+    assert not _torch.is_composite(aten.mm.default, torch.device("cpu")), MEND
     assert _torch.schema(aten.add_.Tensor).arguments[0].alias_info.is_write, MEND
 
 

@@ -189,6 +189,19 @@ def test_ddp_is_refused_around_a_sharded_model_and_inside_one(job):
         shardkeep.shard(wrapped.module)
 
 
+@on(TWO)
+def test_a_part_under_ddp_and_a_ranks_own_tensor_train_beside_a_sharded_model(job):
+    join_group()
+    twins, head = Twins(), DistributedDataParallel(nn.Linear(WIDTH, 1, bias=False))
+    start, own = head.module.weight.detach().clone(), torch.zeros(1, requires_grad=True)
+    optimizer = torch.optim.SGD([*head.parameters(), own], lr=1)
+    (head(torch.ones(WIDTH)) + own).mul(1 + 2 * shardkeep.rank()).backward()
+    optimizer.step()
+    twins.train(steps=1)
+    assert_close(head.module.weight.detach(), start - 2)
+    assert own.item() == -1 - 2 * shardkeep.rank()
+
+
 @on(FP16)
 def test_each_thread_has_its_own_loss_scaling(job):
     def in_another_thread(work):

@@ -1,5 +1,8 @@
 """The judge: a sharded model beside a plain twin, which does the work of all ranks in one process."""
 
+import functools
+import gc
+
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -93,3 +96,19 @@ class Twins:
         )
         assert_close(ours, {key: state for key, state in theirs.items() if state}, rtol=1e-3, atol=1e-5)
         return self
+
+
+def settled_stats():
+    """The counters, once the sidecars have freed every model that is garbage. Every rank must call it."""
+    gc.collect()
+    model, optimizer = _smallest()
+    optimizer.step()
+    model.state_dict()
+    return shardkeep.stats()
+
+
+@functools.cache
+def _smallest():
+    model = nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters())
+    return shardkeep.shard(model, optimizer), optimizer

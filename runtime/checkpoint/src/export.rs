@@ -83,15 +83,21 @@ impl Checkpoint {
             |error: &dyn std::error::Error| self.damaged(format!("its loop state cannot be read: {error}"));
         let state = SafeTensors::deserialize(&bytes).map_err(|error| unreadable(&error))?;
         let json = state.tensor(RECIPES).map_err(|error| unreadable(&error))?.data();
-        let recipes: Vec<Recipe> = serde_json::from_slice(json).map_err(|error| unreadable(&error))?;
-        let recipe = recipes.get(model.or(recipes.iter().position(|recipe| recipe.trained)).unwrap_or(0));
-        let recipe = recipe.ok_or_else(|| {
+        // That of a deleted model is null.
+        let recipes: Vec<Option<Recipe>> =
+            serde_json::from_slice(json).map_err(|error| unreadable(&error))?;
+        let trained = recipes.iter().position(|recipe| recipe.as_ref().is_some_and(|recipe| recipe.trained));
+        let number = model.or(trained).or(recipes.iter().position(Option::is_some)).unwrap_or(0);
+        let recipe = recipes.get(number).ok_or_else(|| {
             Error::Failed(format!(
                 "{} has {} models, which are numbered from 0",
                 self.location(),
                 recipes.len()
             ))
         })?;
+        let deleted =
+            || Error::Failed(format!("the script deleted model {number} before {}", self.location()));
+        let recipe = recipe.as_ref().ok_or_else(deleted)?;
         let files = || recipe.others.iter().chain([&recipe.first]);
         let is_inside = |name| Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
         let mut names = recipe.texts.keys().chain(files().map(|file| &file.weights));

@@ -108,7 +108,9 @@ fn describe(checkpoint: &Checkpoint) -> String {
     );
     for (number, slice) in slices.iter().enumerate() {
         let indent = if slices.len() > 1 { format!("  slice {number}, ") } else { "  ".into() };
-        for (call, model) in slice.contents.models.iter().enumerate() {
+        for (call, model) in
+            slice.contents.models.iter().enumerate().filter(|(_, model)| model.deleted.is_none())
+        {
             let sizes = model
                 .tensors
                 .iter()

@@ -31,7 +31,7 @@ mod work;
 pub use error::Error;
 pub use job::config::{Config, Dtype, IoPool, Layout, Offload, Sizes, Tier};
 pub use job::grid::{Axis, Grid, Role};
-pub use job::model::{Manifest, TensorSpec};
+pub use job::model::{Deleted, Manifest, TensorSpec};
 pub use layout::packing::{MAX_CHUNKS, Position};
 pub use layout::table::{Batch, INDEX_BYTES, TableLayout, TableSpec};
 pub use manager::{Action, Event, Manager, Origin, neighbours};

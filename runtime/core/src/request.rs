@@ -1,12 +1,13 @@
 //! What a trainer asks of its chunk manager, and what it is told.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Batch, ChunkId, Field, IdSet, Manifest, Note, Place, Position, Rank, SlabId, Step, TableId, TableLayout,
-    TableSpec, TensorId,
+    Batch, ChunkId, Deleted, Field, IdSet, Manifest, Note, Place, Position, Rank, SlabId, Step, TableId,
+    TableLayout, TableSpec, TensorId,
 };
 
 /// The slab through which whole values pass to and from the trainer.
@@ -117,6 +118,12 @@ pub enum Request {
     Parked(Parked),
     /// The trainer is about to exit, and can launch no more NCCL calls. Answered by [`Answer::Done`].
     Leave,
+    /// The trainer will never use this model again. Models are numbered in order of registration.
+    Delete(usize, Deleted),
+    /// Answered by [`Answer::Deleted`].
+    ListDeleted,
+    /// An optimizer that is not sharded has applied gradients: what they were of, and their checksum.
+    Unsharded(String, u64),
     /// Answered by [`Answer::Stats`].
     Stats,
 }
@@ -140,6 +147,8 @@ pub enum Answer {
     Recalled(Option<Note>),
     /// The step is prepared, or skipped on every rank. Whatever the trainer does next sees its result.
     Stepped(Clock),
+    /// The models that the job has deleted, by number.
+    Deleted(BTreeMap<usize, Deleted>),
     /// The counters.
     Stats(Stats),
 }
@@ -188,6 +197,8 @@ pub struct Stats {
     pub host_bytes: u64,
     /// The same for the GPU.
     pub gpu_bytes: u64,
+    /// The first parameter whose gradient was not finite, when any last was not.
+    pub non_finite: Option<String>,
     /// Each chunk, in order.
     pub chunks: Vec<ChunkStats>,
 }

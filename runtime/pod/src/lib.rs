@@ -189,6 +189,10 @@ pub mod reason {
     pub const TRAINER_FAILED: &str = "TrainerFailed";
     /// Ranks disagree on when or how to step.
     pub const UNEVEN_STEPS: &str = "UnevenSteps";
+    /// A long run of steps, or every step, was skipped because a gradient was not finite.
+    pub const NOT_FINITE: &str = "NotFinite";
+    /// A restarted script uses a trained model that it had deleted before the restart.
+    pub const MODEL_DELETED: &str = "ModelDeleted";
     /// Ranks built different models.
     pub const MODEL_MISMATCH: &str = "ModelMismatch";
     /// The model needs more memory or disk than a sidecar has.

@@ -21,13 +21,14 @@ from torch.optim import Optimizer
 from . import _torch
 from ._io import load, recipe, save
 from ._native import Error
+from ._optim import garbage
 from ._optim import optimizer as _optimizer
 from ._params import casts, gradients, hooks, precision
 from ._params.gradients import ShardedParameter
 from ._params.survey import survey
 from ._params.weight import exact, refuse_max_norm
 from ._resume import state
-from ._runtime import memory, watchdog
+from ._runtime import lifetime, memory, watchdog
 from ._runtime.device import device
 from ._runtime.memory import Stored
 from ._session import session
@@ -72,8 +73,10 @@ def shard(
             _rehearse_swap(name, parameter)
         _guard_process()
         manifest = _manifest(layouts, trainable, kept, _optimizer.moment_count(optimizer))
-        positions = session.client.register(manifest, watchdog.started())
+        garbage.release()
         call = session.shard_calls
+        life = lifetime.begin(call, state.is_kept(call))
+        positions = session.client.register(manifest, watchdog.started())
         for (name, parameter), position in zip(parameters.items(), positions, strict=True):
             stored = Stored(
                 next(session.tensor_ids),
@@ -82,9 +85,11 @@ def shard(
                 *position,
                 layouts[name],
                 trainable[name],
-                state.is_kept(call),
+                life.registration.has_changed,
                 parameter in dtypes,
+                life,
             )
+            life.registration.tensors.append(stored.id)
             if not stored.is_restored:
                 memory.write(stored, loaders[parameter]("cpu") if parameter in loaders else parameter)
             _replace(parameter, stored)
@@ -100,7 +105,15 @@ def shard(
     if optimizer is not None:
         _optimizer.thaw(itertools.chain.from_iterable(group["params"] for group in optimizer.param_groups))
         _optimizer.attach(optimizer)
+    registrations = [
+        p._stored.lifetime.registration for p in model.parameters() if isinstance(p, ShardedParameter)
+    ]
     state.add_model(model, functools.partial(recipe.describe, model))
+    number = session.model_of(model).number
+    for registration in registrations:
+        registration.models.add(number)
+    if any(registration.is_lost for registration in registrations):
+        garbage.drop_recipes({number})
     if device().type == "cuda":
         # What the parameters took is now needed by the sidecar, which cannot reach PyTorch's cache.
         torch.cuda.empty_cache()

@@ -8,8 +8,8 @@ use pyo3::sync::MutexExt;
 use serde::de::DeserializeOwned;
 use shardkeep_client::{Interruption, unexpected};
 use shardkeep_core::{
-    Access, Answer, Batch, Call, ChunkId, Clock, Field, OptimizerId, Parked, Place, Request, SlabId, Started,
-    TableId, TableLayout, TableSpec, TensorId,
+    Access, Answer, Batch, Call, ChunkId, Clock, Deleted, Field, OptimizerId, Parked, Place, Request, SlabId,
+    Started, TableId, TableLayout, TableSpec, TensorId,
 };
 use shardkeep_device::cuda::{Memory, StreamHandle};
 use shardkeep_pod::Failure;
@@ -101,6 +101,26 @@ impl Client {
             Answer::Registered(positions) => Ok(positions.iter().map(|at| (at.chunk, at.offset)).collect()),
             other => Err(raise(unexpected(&other))),
         }
+    }
+
+    /// The model of this call of `register` will not be used again.
+    fn delete(&self, py: Python<'_>, model: usize, has_changed: bool) -> PyResult<()> {
+        let deleted = if has_changed { Deleted::Changed } else { Deleted::Unchanged };
+        self.send(py, FromTrainer::Request(Request::Delete(model, deleted)))
+    }
+
+    /// The models that the job has deleted, and whether each had changed.
+    fn deleted(&self, py: Python<'_>) -> PyResult<Vec<(usize, bool)>> {
+        match self.ask(py, Request::ListDeleted)? {
+            Answer::Deleted(models) => {
+                Ok(models.into_iter().map(|(model, how)| (model, how == Deleted::Changed)).collect())
+            }
+            other => Err(raise(unexpected(&other))),
+        }
+    }
+
+    fn unsharded(&self, py: Python<'_>, what: String, checksum: u64) -> PyResult<()> {
+        self.send(py, FromTrainer::Request(Request::Unsharded(what, checksum)))
     }
 
     /// Fills the window. For a moment it returns how often that has been updated; if never, the window is left alone.

@@ -35,6 +35,16 @@ impl TensorSpec {
     }
 }
 
+/// What was lost with a model that has been deleted. Checkpoints store it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Deleted {
+    /// Nothing: a restarted script gives it the same values again.
+    Unchanged,
+    /// The result of training or of later writes.
+    Changed,
+}
+
 /// A model's tensors, in the order of their registration.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Manifest {

@@ -54,6 +54,8 @@ pub(crate) struct Chunk {
     pub len: usize,
     pub tensors: Vec<TensorId>,
     pub owner: Option<usize>,
+    /// Whether its model has been deleted. It then has no buffers, and only keeps its number.
+    pub is_deleted: bool,
 }
 
 impl Chunk {
@@ -132,6 +134,18 @@ impl Packing {
         Ok(first..self.chunks.len())
     }
 
+    pub fn is_live(&self, chunk: ChunkId) -> bool {
+        self.chunks.get(chunk).is_some_and(|chunk| !chunk.is_deleted)
+    }
+
+    pub fn live_chunks(&self) -> impl Iterator<Item = ChunkId> {
+        (0..self.chunks.len()).filter(|&chunk| self.is_live(chunk))
+    }
+
+    pub fn live_tensor(&self, tensor: TensorId) -> Option<&Tensor> {
+        self.tensors.get(tensor).filter(|tensor| self.is_live(tensor.chunk))
+    }
+
     /// The elements of `chunk` that `member` keeps.
     pub fn part(&self, chunk: ChunkId, member: usize) -> Range<usize> {
         let Chunk { len, owner, .. } = self.chunks[chunk];
@@ -184,6 +198,7 @@ impl Packing {
             len: 0,
             tensors: Vec::new(),
             owner: None,
+            is_deleted: false,
         });
         Ok(self.chunks.len() - 1)
     }

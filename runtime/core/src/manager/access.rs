@@ -30,7 +30,7 @@ fn window(range: Range<usize>) -> Region {
 impl Manager {
     pub(super) fn locate(&self, access: &Access) -> Option<Target> {
         let Access { tensor, field, range } = access;
-        let tensor = self.shards.packing.tensors.get(*tensor)?;
+        let tensor = self.shards.packing.live_tensor(*tensor)?;
         let is_valid = matches!(field, Field::Master | Field::Moment(_, 0 | 1))
             && !range.is_empty()
             && range.end <= tensor.range.len()

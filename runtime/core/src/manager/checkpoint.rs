@@ -42,8 +42,9 @@ impl Manager {
         }
         let (mut models, mut pieces, mut ids) = (Vec::new(), Vec::new(), 0..);
         for (model, manifest) in metadata.models.iter().enumerate() {
-            let mut tensors = Vec::new();
-            for (TensorSpec { name, shape, strides, .. }, id) in manifest.tensors.iter().zip(&mut ids) {
+            let (mut tensors, deleted) = (Vec::new(), metadata.deleted.get(&model).copied());
+            let specs = manifest.tensors.iter().zip(&mut ids);
+            for (TensorSpec { name, shape, strides, .. }, id) in specs.filter(|_| deleted.is_none()) {
                 let saved = SavedTensor {
                     name: name.clone(),
                     shape: shape.clone(),
@@ -57,7 +58,7 @@ impl Manager {
                 pieces.extend(self.pieces(model, id, &saved, weights, self.shards.member));
                 tensors.push(saved);
             }
-            models.push(SavedModel { moments: manifest.moments, tensors });
+            models.push(SavedModel { moments: manifest.moments, tensors, deleted });
         }
         pieces.extend(
             (0..metadata.tables.len()).filter_map(|table| self.table_piece(table, self.shards.member)),
@@ -81,6 +82,8 @@ impl Manager {
         (self.progress.clock.step, self.progress.clock.skipped_steps) =
             (contents.step, contents.skipped_steps);
         self.progress.loss_scale.restore(contents.loss_scale);
+        let models = contents.models.iter().enumerate();
+        self.models.deleted = models.filter_map(|(model, saved)| Some((model, saved.deleted?))).collect();
         self.models.unloaded = contents.models.into();
         for (table, SavedTable { name, description, rows, row_bytes }) in
             contents.tables.into_iter().enumerate()

@@ -51,6 +51,7 @@ impl Manager {
                 | Request::EndIteration
                 | Request::Parked(_)
                 | Request::Leave
+                | Request::Unsharded(..)
                 | Request::Stats,
             ) => !self.commits.held.is_empty(),
             Event::Request(_) | Event::Exited => true,
@@ -81,6 +82,7 @@ impl Manager {
         let metadata = Metadata {
             models: self.models.manifests.clone(),
             choices: self.models.choices.clone(),
+            deleted: self.models.deleted.clone(),
             tables: self.tables.specs.clone(),
             fields: self
                 .shards
@@ -145,6 +147,7 @@ impl Manager {
                 Buffer::State(.., member) | Buffer::Table(_, member) => !self.shards.parts.contains(&member),
                 _ => true,
             });
+            self.free_deleted();
             std::mem::take(&mut self.commits.outdated)
                 .into_iter()
                 .try_for_each(|chunk| self.ask_for(chunk))?;

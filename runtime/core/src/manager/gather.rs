@@ -37,7 +37,7 @@ impl Default for Weights {
 
 impl Manager {
     pub(super) fn note_use(&mut self, chunks: &[ChunkId]) -> Result<(), Error> {
-        if chunks.iter().any(|&chunk| chunk >= self.shards.packing.chunks.len()) {
+        if !chunks.iter().all(|&chunk| self.shards.packing.is_live(chunk)) {
             return Err(Error::BadRequest("no such chunk"));
         }
         chunks.iter().for_each(|&chunk| self.weights.forecast.observe(chunk));
@@ -229,6 +229,11 @@ impl Manager {
             }
             _ => return Err(Error::BadMessage("a gather that was not asked for")),
         };
+        // It was wanted before its model was deleted. Nothing will read the block.
+        if self.shards.packing.chunks[chunk].is_deleted {
+            self.queue.then(place.map_or(Then::Nothing, |_| Then::Publish(chunk)));
+            return Ok(());
+        }
         let own = self.shards.kept(chunk, Field::Working, &self.shards.own_part(chunk));
         if let Some(place) = place.filter(|_| for_all && self.has_nccl()) {
             own.into_iter()

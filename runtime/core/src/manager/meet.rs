@@ -17,7 +17,9 @@ fn named_tensors(call: &Call) -> IdSet {
 impl Manager {
     pub(super) fn attend(&mut self, call: Call, started: Vec<Started>) -> Result<(), Error> {
         let tensors = named_tensors(&call);
-        if !tensors.is_below(self.gradients.sums.len()) || !self.is_sound(&call, &tensors) {
+        if !tensors.iter().all(|tensor| self.shards.packing.live_tensor(tensor).is_some())
+            || !self.is_sound(&call, &tensors)
+        {
             return Err(Error::BadRequest(
                 "a call that names no such tensor, or one twice, or comes mid-backward",
             ));
@@ -35,10 +37,15 @@ impl Manager {
         let commits = matches!(call, Call::Step(_) | Call::Flush(_));
         let pushes = if commits { self.tables.pushes(self.shards.rank) } else { Vec::new() };
         let choice = if let Call::Register(manifest) = &call { self.propose(manifest)? } else { None };
+        let may_delete = matches!(call, Call::Step(_) | Call::Register(_));
+        let unused = if may_delete { self.models.unused.clone() } else { Default::default() };
+        let compares = matches!(call, Call::Step(_) | Call::Exit);
+        let unsharded =
+            if compares { std::mem::take(&mut self.progress.unsharded) } else { Default::default() };
         let topic = Topic::Call(call);
         self.trainer.wait =
             Some(Wait::Meeting(Meeting { topic: topic.clone(), started, stage: Stage::Attending }));
-        self.bring(topic, Tally { holdings, trace, pushes, choice, sum: 0.0 })
+        self.bring(topic, Tally { holdings, trace, pushes, choice, unused, unsharded, ..Tally::default() })
     }
 
     fn is_sound(&self, call: &Call, tensors: &IdSet) -> bool {
@@ -69,8 +76,12 @@ impl Manager {
         else {
             return Err(Error::BadMessage("a meeting that was not attended"));
         };
+        self.progress.non_finite = tally.non_finite.or(self.progress.non_finite);
         match (std::mem::replace(stage, Stage::Finishing), call.clone()) {
-            (Stage::Attending, Call::Register(manifest)) => self.register(manifest, tally.choice)?,
+            (Stage::Attending, Call::Register(manifest)) => {
+                self.delete_uncommitted(&tally.unused);
+                self.register(manifest, tally.choice)?;
+            }
             (Stage::Attending, Call::Write { access, steps }) => self.write(&access, steps)?,
             (Stage::Attending, Call::Share(bytes)) => self.share(bytes),
             (Stage::Attending, Call::CreateTable(spec)) => self.create_table(spec)?,
@@ -87,6 +98,7 @@ impl Manager {
                 let is_step = matches!(call, Call::Step(_));
                 if is_step {
                     self.deliver_pushes(&tally.pushes)?;
+                    self.delete(&tally.unused);
                     self.weights.in_step = tally.trace.is_some();
                     self.gradients.buffers.end_step(self.weights.in_step);
                 }
@@ -110,8 +122,12 @@ impl Manager {
         let Some(Wait::Meeting(Meeting { stage: Stage::Summing(held), .. })) = &self.trainer.wait else {
             return Ok(());
         };
+        let is_not_finite = |&tensor: &TensorId| {
+            self.gradients.sums[tensor].squared_norm.is_some_and(|norm| !norm.is_finite())
+        };
+        let non_finite = held.iter().copied().find(is_not_finite);
         let sum = self.own_squared_norm(&held.clone());
-        self.bring(Topic::Sum, Tally { sum, ..Tally::default() })
+        self.bring(Topic::Sum, Tally { sum, non_finite, ..Tally::default() })
     }
 
     fn bring(&mut self, topic: Topic, tally: Tally) -> Result<(), Error> {

@@ -8,6 +8,7 @@ mod allocator;
 mod checkpoint;
 mod commit;
 mod copies;
+mod deletion;
 mod events;
 mod gather;
 mod history;
@@ -180,6 +181,16 @@ impl Manager {
             }
             Request::Parked(parked) => self.submit(Kind::Parked(parked)),
             Request::Leave => self.ask_to_leave(),
+            Request::Delete(model, deleted) => self.propose_deletion(model, deleted),
+            Request::ListDeleted => {
+                self.answer(Answer::Deleted(self.models.deleted.clone()));
+                Ok(())
+            }
+            Request::Unsharded(what, checksum) => {
+                let so_far = self.progress.unsharded.entry(what).or_default();
+                *so_far = so_far.rotate_left(1).wrapping_add(checksum);
+                Ok(())
+            }
             Request::Stats => {
                 self.answer(Answer::Stats(self.stats()));
                 Ok(())

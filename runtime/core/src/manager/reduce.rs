@@ -65,7 +65,7 @@ impl Buffers {
 
 impl Manager {
     pub(super) fn open(&mut self, chunk: ChunkId) -> Result<(), Error> {
-        if chunk >= self.shards.packing.chunks.len() || self.gradients.buffers.open.contains_key(&chunk) {
+        if !self.shards.packing.is_live(chunk) || self.gradients.buffers.open.contains_key(&chunk) {
             return Err(Error::BadRequest("a gradient buffer for no chunk, or a second one"));
         }
         self.trainer.wait = Some(Wait::GradientBuffer(chunk));

@@ -81,6 +81,7 @@ impl Manager {
             _ => true,
         });
         self.memory.allocate_window(&mut self.queue);
+        self.models.deleted = metadata.deleted.clone();
         for (manifest, &choice) in metadata.models.iter().zip(&metadata.choices) {
             self.add_model(manifest.clone(), choice)?;
         }
@@ -166,7 +167,13 @@ impl Manager {
             .flat_map(|model| &model.tensors)
             .map(|t| &t.name);
         let saved = self.models.unloaded.iter().flat_map(|model| &model.tensors).map(|tensor| &tensor.name);
-        match kept.chain(saved).next() {
+        let deleted = self
+            .models
+            .unloaded
+            .iter()
+            .filter_map(|model| model.deleted)
+            .map(|_| "weights that it has since deleted");
+        match kept.chain(saved).map(String::as_str).chain(deleted).next() {
             Some(name) => Err(Error::ModelMismatch(format!(
                 "the job had a model with {name} at step {}, but the script has not sharded it again; shard every \
                  model before the training loop",

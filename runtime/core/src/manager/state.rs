@@ -6,8 +6,11 @@ use std::sync::Arc;
 
 use super::Manager;
 use crate::memory::budget::Budget;
+use crate::order::Deletions;
 use crate::planner::Planner;
-use crate::{Answer, Choice, ChunkId, ChunkStats, Error, Field, Manifest, SavedModel, Stats, TensorId, Tier};
+use crate::{
+    Answer, Choice, ChunkId, ChunkStats, Deleted, Error, Field, Manifest, SavedModel, Stats, TensorId, Tier,
+};
 
 /// So that a job's status stays short.
 const MAX_CHOICES_SHOWN: usize = 2;
@@ -18,6 +21,12 @@ pub(super) struct Models {
     pub manifests: Vec<Arc<Manifest>>,
     /// The sizes of each.
     pub choices: Vec<Choice>,
+    /// The chunks of each.
+    pub chunks: Vec<Range<ChunkId>>,
+    pub deleted: Deletions,
+    /// Those that this rank's trainer has let go of, and that are not deleted yet.
+    pub unused: Deletions,
+    pub has_buffers_to_free: bool,
     /// How many of them the trainer has registered.
     pub attached: usize,
     /// Those of a checkpoint that it has yet to register.
@@ -55,13 +64,21 @@ impl Manager {
     }
 
     pub(super) fn register(&mut self, manifest: Manifest, choice: Option<Choice>) -> Result<(), Error> {
-        if self.models.attached < self.models.manifests.len() {
+        let model = self.models.attached;
+        let is_back = self.models.deleted.get(&model) == Some(&Deleted::Unchanged);
+        if is_back {
+            self.models.deleted.remove(&model);
+        }
+        if model < self.models.manifests.len() {
             self.attach(&manifest)?;
+            if is_back {
+                self.provide(model)?;
+            }
         } else {
             let manifest = Arc::new(manifest);
             let choice = choice.ok_or(Error::BadMessage("a new model with no sizes"))?;
             let tensors = self.add_model(manifest.clone(), choice)?;
-            if let Some(saved) = self.models.unloaded.pop_front() {
+            if let Some(saved) = self.models.unloaded.pop_front().filter(|saved| saved.deleted.is_none()) {
                 self.load(&manifest, tensors.clone(), &saved)?;
             }
             let positions = tensors.map(|tensor| self.shards.packing.position(tensor)).collect();
@@ -82,30 +99,34 @@ impl Manager {
         }
         let first_tensor = self.shards.packing.tensors.len();
         let chunks = self.shards.packing.add(&manifest.tensors, choice.sizes.chunk_bytes)?;
-        self.memory.budget.foresee(
-            &self.shards.config,
-            &self.shards.packing,
-            chunks.start,
-            manifest.moments,
-            &self.shards.parts,
-        );
-        for chunk in chunks.clone() {
-            self.shards.packing.chunks[chunk].weights().for_each(|field| _ = self.allocate(chunk, field));
-        }
-        for (pool, bytes) in self.memory.pools.growth(
-            &self.shards.config,
-            choice.sizes,
-            &self.shards.packing.chunks,
-            chunks.start,
-        ) {
-            self.memory.extend(pool, bytes, &mut self.queue)?;
-        }
-        self.weights.forecast.reset(self.shards.packing.chunks.len());
-        let tensors = self.shards.packing.tensors.len();
+        let (model, tensors) = (self.models.manifests.len(), self.shards.packing.tensors.len());
         self.gradients.grow(tensors);
         self.models.manifests.push(manifest);
         self.models.choices.push(choice);
+        self.models.chunks.push(chunks.clone());
+        if self.models.deleted.contains_key(&model) {
+            self.shards.packing.chunks[chunks].iter_mut().for_each(|chunk| chunk.is_deleted = true);
+        } else {
+            self.provide(model)?;
+        }
         Ok(first_tensor..tensors)
+    }
+
+    /// Allocates the weights of a model that is packed, and the pools that it needs.
+    fn provide(&mut self, model: usize) -> Result<(), Error> {
+        let (chunks, shards) = (self.models.chunks[model].clone(), &mut self.shards);
+        let (moments, sizes) = (self.models.manifests[model].moments, self.models.choices[model].sizes);
+        shards.packing.chunks[chunks.clone()].iter_mut().for_each(|chunk| chunk.is_deleted = false);
+        self.memory.budget.foresee(&shards.config, &shards.packing, chunks.clone(), moments, &shards.parts);
+        let growth = self.memory.pools.growth(&shards.config, sizes, &shards.packing.chunks, chunks.start);
+        for chunk in chunks {
+            self.shards.packing.chunks[chunk].weights().for_each(|field| _ = self.allocate(chunk, field));
+        }
+        for (pool, bytes) in growth {
+            self.memory.extend(pool, bytes, &mut self.queue)?;
+        }
+        self.weights.forecast.reset(self.shards.packing.live_chunks());
+        Ok(())
     }
 
     /// Allocates a field unless it exists, and says whether it did.
@@ -128,8 +149,14 @@ impl Manager {
         if self.shards.config.room.holds(budget.needs(&self.shards.config, &self.shards.packing.chunks)) {
             return Ok(());
         }
+        let live = self
+            .models
+            .manifests
+            .iter()
+            .enumerate()
+            .filter(|(model, _)| !self.models.deleted.contains_key(model));
         Err(Planner { budget, ..self.planner() }
-            .refusal(&Vec::from_iter(self.models.manifests.iter().map(Arc::as_ref))))
+            .refusal(&Vec::from_iter(live.map(|(_, manifest)| manifest.as_ref()))))
     }
 
     pub(super) fn stats(&self) -> Stats {
@@ -137,7 +164,15 @@ impl Manager {
             utilisation: self.shards.packing.utilisation(chunk),
             non_finite: self.gradients.non_finite.contains(&chunk),
         };
-        Stats { chunks: (0..self.shards.packing.chunks.len()).map(chunk).collect(), ..self.counters() }
+        Stats {
+            chunks: self.shards.packing.live_chunks().map(chunk).collect(),
+            non_finite: self
+                .progress
+                .non_finite
+                .and_then(|tensor| self.shards.packing.tensors.get(tensor))
+                .map(|tensor| tensor.name.clone()),
+            ..self.counters()
+        }
     }
 
     /// The [`Stats`], but for those of each chunk.

@@ -16,11 +16,21 @@ pub(super) struct Progress {
     pub updates: BTreeMap<(OptimizerId, TensorId), u64>,
     pub loss_scale: LossScale,
     pub clock: Clock,
+    /// The first tensor whose gradient was not finite, when any last was not.
+    pub non_finite: Option<TensorId>,
+    /// The checksums of [`Request::Unsharded`](crate::Request::Unsharded) since the last step.
+    pub unsharded: BTreeMap<String, u64>,
 }
 
 impl Progress {
     pub fn new(precision: Dtype) -> Self {
-        Self { updates: BTreeMap::new(), loss_scale: LossScale::new(precision), clock: Clock::default() }
+        Self {
+            updates: BTreeMap::new(),
+            loss_scale: LossScale::new(precision),
+            clock: Clock::default(),
+            non_finite: None,
+            unsharded: BTreeMap::new(),
+        }
     }
 }
 
@@ -137,7 +147,9 @@ impl Manager {
         }
         // Gradients that wait for another optimizer were made at the old scale.
         let rescale = self.progress.loss_scale.adapt(is_finite);
-        self.gradients.sums.iter_mut().for_each(|sum| sum.factor *= rescale);
+        if rescale != 1.0 {
+            self.gradients.sums.iter_mut().for_each(|sum| sum.factor *= rescale);
+        }
         self.progress.clock.step += u64::from(step.opens_iteration);
         self.progress.clock.skipped_steps += u64::from(!is_finite);
         self.weights.forecast.stepped(step.optimizer);

@@ -1,5 +1,7 @@
 //! What a rank needs of its sidecar's GPUs, memory and disk.
 
+use std::ops::Range;
+
 use crate::layout::packing::{Chunk, Packing};
 use crate::{Buffer, ChunkId, Config, Field, Member, Offload, PUSHES, Role, Tier, WINDOW_BYTES};
 
@@ -66,6 +68,16 @@ pub(crate) struct Ledger([usize; KINDS.len()]);
 
 impl Ledger {
     pub fn add(&mut self, buffer: Buffer, bytes: usize) {
+        let entry = self.entry(buffer);
+        *entry = entry.saturating_add(bytes);
+    }
+
+    pub fn remove(&mut self, buffer: Buffer, bytes: usize) {
+        let entry = self.entry(buffer);
+        *entry = entry.saturating_sub(bytes);
+    }
+
+    fn entry(&mut self, buffer: Buffer) -> &mut usize {
         let kind = match buffer {
             Buffer::State(_, Field::Master | Field::Moment(..), _) => 0,
             Buffer::State(..) => 1,
@@ -73,7 +85,7 @@ impl Ledger {
             Buffer::Scratch | Buffer::Staged | Buffer::Slab(..=PUSHES) => 3,
             Buffer::Slab(_) => POOLS,
         };
-        self.0[kind] = self.0[kind].saturating_add(bytes);
+        &mut self.0[kind]
     }
 
     pub fn state_bytes(&self) -> usize {
@@ -99,22 +111,30 @@ pub(crate) struct Budget {
 }
 
 impl Budget {
-    /// Counts the state that the parts of these members will have, in the chunks from `first_new`.
+    /// Counts the state that the parts of these members will have in `chunks`.
     pub fn foresee(
         &mut self,
         config: &Config,
         packing: &Packing,
-        first_new: ChunkId,
+        chunks: Range<ChunkId>,
         moments: usize,
         parts: &[Member],
     ) {
-        for (id, chunk) in packing.chunks.iter().enumerate().skip(first_new) {
-            let elements: usize = parts.iter().map(|&member| packing.part(id, member).len()).sum();
-            for field in chunk.fields(moments) {
-                self.foreseen
-                    .add(Buffer::State(id, field, 0), elements * config.dtype(chunk.dtype, field).bytes());
-            }
-        }
+        trained_state(config, packing, chunks, moments, parts)
+            .for_each(|(buffer, bytes)| self.foreseen.add(buffer, bytes));
+    }
+
+    /// Undoes [`foresee`](Self::foresee).
+    pub fn forget(
+        &mut self,
+        config: &Config,
+        packing: &Packing,
+        chunks: Range<ChunkId>,
+        moments: usize,
+        parts: &[Member],
+    ) {
+        trained_state(config, packing, chunks, moments, parts)
+            .for_each(|(buffer, bytes)| self.foreseen.remove(buffer, bytes));
     }
 
     pub fn add_slab(&mut self, bytes: usize) {
@@ -163,6 +183,23 @@ impl Budget {
     }
 }
 
+/// The buffers that `chunks` have once they have trained, each with its bytes in the parts of these members.
+fn trained_state(
+    config: &Config,
+    packing: &Packing,
+    chunks: Range<ChunkId>,
+    moments: usize,
+    parts: &[Member],
+) -> impl Iterator<Item = (Buffer, usize)> {
+    chunks.flat_map(move |id| {
+        let chunk = &packing.chunks[id];
+        let elements: usize = parts.iter().map(|&member| packing.part(id, member).len()).sum();
+        chunk.fields(moments).map(move |field| {
+            (Buffer::State(id, field, 0), elements * config.dtype(chunk.dtype, field).bytes())
+        })
+    })
+}
+
 /// The most that one exchange passes through the host on its way from or to another tier.
 fn scratch_bytes(config: &Config, chunks: &[Chunk]) -> usize {
     let field_bytes = |chunk: &Chunk| chunk.len * config.dtype(chunk.dtype, Field::Gradient).bytes();
@@ -170,6 +207,10 @@ fn scratch_bytes(config: &Config, chunks: &[Chunk]) -> usize {
     match config.offload {
         Offload::Nothing if !config.has_gpu => 0,
         Offload::Optimizer if !config.has_gpu => WINDOW_BYTES,
-        _ => chunks.iter().map(|chunk| copies * field_bytes(chunk)).fold(WINDOW_BYTES, usize::max),
+        _ => chunks
+            .iter()
+            .filter(|chunk| !chunk.is_deleted)
+            .map(|chunk| copies * field_bytes(chunk))
+            .fold(WINDOW_BYTES, usize::max),
     }
 }

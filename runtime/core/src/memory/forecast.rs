@@ -4,6 +4,7 @@
 
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::ops::Range;
 
 use crate::{ChunkId, OptimizerId};
 
@@ -26,10 +27,23 @@ pub(crate) struct Forecast {
 }
 
 impl Forecast {
-    /// Starts over with `chunks` chunks, expecting a forward and a backward pass in packing order.
-    pub fn reset(&mut self, chunks: usize) {
-        *self = Self { occurrences: vec![Vec::new(); chunks], ..Self::default() };
-        self.expect((0..chunks).chain((0..chunks).rev().skip(1)).collect());
+    /// Starts over, expecting a forward and a backward pass through `chunks`, which must ascend.
+    pub fn reset(&mut self, chunks: impl Iterator<Item = ChunkId>) {
+        let forward = Vec::from_iter(chunks);
+        // A deleted chunk may still be in the cache.
+        let count = forward.last().map_or(0, |last| last + 1).max(self.occurrences.len());
+        *self = Self { occurrences: vec![Vec::new(); count], ..Self::default() };
+        self.expect(forward.iter().chain(forward.iter().rev().skip(1)).copied().collect());
+    }
+
+    /// These will never be used again.
+    pub fn forget(&mut self, chunks: &Range<ChunkId>) {
+        let mut expected = self.expected.clone();
+        for trace in self.traces.values_mut().chain([&mut self.seen, &mut expected]) {
+            trace.retain(|chunk| !chunks.contains(chunk));
+            trace.dedup();
+        }
+        self.expect(expected);
     }
 
     pub fn observe(&mut self, chunk: ChunkId) {
@@ -83,7 +97,7 @@ impl Forecast {
     }
 
     fn expect(&mut self, trace: Vec<ChunkId>) {
-        self.occurrences.iter_mut().for_each(Vec::clear);
+        self.expected.iter().for_each(|&chunk| self.occurrences[chunk].clear());
         for (at, &chunk) in trace.iter().enumerate() {
             self.occurrences[chunk].push(at);
         }
@@ -97,7 +111,7 @@ mod tests {
 
     fn after_steps(steps: &[(&[ChunkId], OptimizerId)]) -> Forecast {
         let mut forecast = Forecast::default();
-        forecast.reset(4);
+        forecast.reset(0..4);
         for &(trace, optimizer) in steps {
             trace.iter().for_each(|&chunk| forecast.observe(chunk));
             forecast.stepped(optimizer);

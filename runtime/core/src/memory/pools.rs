@@ -29,7 +29,7 @@ impl Pool {
         let belongs = move |chunk: &&Chunk| {
             if self == Self::Gradients { chunk.trainable } else { chunk.pool() == self }
         };
-        chunks.iter().filter(belongs)
+        chunks.iter().filter(|chunk| !chunk.is_deleted).filter(belongs)
     }
 
     /// The room that each of them takes.
@@ -65,7 +65,9 @@ impl Pools {
         let slab = |pool: Pool| {
             let largest = pool.block_sizes(&chunks[first_new..]).max()?;
             let missing = wanted_bytes(pool, config, sizes, chunks).saturating_sub(self.capacity(pool));
-            (missing > 0).then_some((pool, missing.max(largest)))
+            // The slabs of deleted models may have the room, but only in smaller pieces.
+            let is_short = missing > 0 || self.stores[pool as usize].largest_slab() < largest;
+            is_short.then_some((pool, missing.max(largest)))
         };
         Pool::SIZED.into_iter().filter_map(slab).collect()
     }

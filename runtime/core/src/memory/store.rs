@@ -30,6 +30,7 @@ pub(crate) struct BufferStore {
     free: BTreeMap<Place, usize>,
     used: BTreeMap<Place, usize>,
     capacity: usize,
+    largest_slab: usize,
 }
 
 impl BufferStore {
@@ -37,9 +38,14 @@ impl BufferStore {
         self.capacity
     }
 
+    pub fn largest_slab(&self) -> usize {
+        self.largest_slab
+    }
+
     pub fn extend(&mut self, slab: SlabId, bytes: usize) {
         self.free.insert(Place { slab, offset: 0 }, bytes);
         self.capacity += bytes;
+        self.largest_slab = self.largest_slab.max(bytes);
     }
 
     /// Finds room for `bytes`, a multiple of [`ALIGN_BYTES`].

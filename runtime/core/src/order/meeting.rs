@@ -1,11 +1,16 @@
 //! Checks that ranks at a meeting make the same call, and pools what they bring to it.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use crate::update::gradients::Holding;
-use crate::{Batch, Call, Choice, Error, Rank, Step};
+use crate::{Batch, Call, Choice, Deleted, Error, Rank, Step, TensorId};
 
 const EQUALLY_OFTEN: &str = "every rank must make these calls equally often and in the same order";
+
+/// By the number of a model.
+pub(crate) type Deletions = BTreeMap<usize, Deleted>;
 
 /// Why ranks meet.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -47,6 +52,12 @@ pub(crate) struct Tally {
     pub pushes: Vec<(Rank, Batch)>,
     /// The sizes for a new model. Those that take the least memory suit every rank.
     pub choice: Option<Choice>,
+    /// The models that every trainer has let go of.
+    pub unused: Deletions,
+    /// Checksums of the gradients that optimizers outside shardkeep have applied. Ranks must agree on them.
+    pub unsharded: BTreeMap<String, u64>,
+    /// The first tensor whose gradient is not finite.
+    pub non_finite: Option<TensorId>,
     pub sum: f64,
 }
 
@@ -67,6 +78,20 @@ impl Attendance {
             return Err(self.difference(&other));
         }
         let (ours, theirs) = (&mut self.tally, other.tally);
+        for (what, checksum) in theirs.unsharded {
+            if *ours.unsharded.entry(what.clone()).or_insert(checksum) != checksum {
+                return Err(Error::UnevenSteps(format!(
+                    "after {} steps, ranks have given different gradients to {what}. It is not sharded, so their \
+                     copies drift apart; give it and its model to shardkeep.shard() too, or if each rank is to have \
+                     its own values, use plain tensors with requires_grad=True in place of nn.Parameter",
+                    self.step
+                )));
+            }
+        }
+        ours.unused.retain(|model, deleted| {
+            theirs.unused.get(model).inspect(|&&theirs| *deleted = theirs.max(*deleted)).is_some()
+        });
+        ours.non_finite = ours.non_finite.into_iter().chain(theirs.non_finite).min();
         ours.holdings.iter_mut().zip(&theirs.holdings).for_each(|(ours, theirs)| ours.merge(theirs));
         ours.trace = ours.trace.filter(|_| ours.trace == theirs.trace);
         ours.pushes.extend(theirs.pushes);

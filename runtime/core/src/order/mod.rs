@@ -16,7 +16,7 @@ mod tree;
 
 use std::collections::{BTreeMap, VecDeque};
 
-pub(crate) use meeting::{Attendance, Tally, Topic};
+pub(crate) use meeting::{Attendance, Deletions, Tally, Topic};
 pub use message::Message;
 pub(crate) use message::{Kind, Offer, Order, Round};
 

@@ -17,8 +17,9 @@ impl Draft {
     pub fn new(planner: &Planner, manifest: &Manifest, chunk_bytes: usize) -> Result<Self, Error> {
         let mut planner = planner.clone();
         let Planner { config, parts, packing, budget, .. } = &mut planner;
-        let first_new = packing.add(&manifest.tensors, chunk_bytes)?.start;
-        budget.foresee(config, packing, first_new, manifest.moments, &vec![packing.busiest(); *parts]);
+        let chunks = packing.add(&manifest.tensors, chunk_bytes)?;
+        let first_new = chunks.start;
+        budget.foresee(config, packing, chunks, manifest.moments, &vec![packing.busiest(); *parts]);
         Ok(Self { planner, first_new, chunk_bytes })
     }
 
@@ -82,7 +83,7 @@ impl Draft {
         let sizes = self.sizes(cache_bytes);
         let wanted = |pool| wanted_bytes(pool, config, sizes, &packing.chunks);
         let cached_bytes = wanted(Pool::Floating) + wanted(Pool::Fused);
-        let all_blocks: usize = packing.chunks.iter().map(|chunk| chunk.block_bytes).sum();
+        let all_blocks: usize = packing.live_chunks().map(|chunk| packing.chunks[chunk].block_bytes).sum();
         let new = &packing.chunks[self.first_new..];
         let blocks: usize = new.iter().map(|chunk| chunk.block_bytes).sum();
         let padding = blocks - new.iter().map(Chunk::bytes).sum::<usize>();

@@ -92,7 +92,7 @@ pub(super) fn for_others(bytes: usize, parts: usize) -> usize {
 /// The chunks that the second of two steps must gather. By then the cache has what frozen ones it can keep.
 fn misses<'a>(chunks: &'a [Chunk], mut pools: Pools, trace: &[ChunkId]) -> Vec<&'a Chunk> {
     let (mut cache, mut forecast, mut missed) = (Cache::default(), Forecast::default(), Vec::new());
-    forecast.reset(chunks.len());
+    forecast.reset(0..chunks.len());
     trace.iter().for_each(|&chunk| forecast.observe(chunk));
     for _ in 0..2 {
         forecast.stepped(0);

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{LoopState, OptimizerId, Region, Serial};
+use crate::{Deleted, LoopState, OptimizerId, Region, Serial};
 
 /// What one slice has, apart from the arrays themselves.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -31,6 +31,9 @@ pub struct SavedModel {
     pub moments: usize,
     /// Its parameters.
     pub tensors: Vec<SavedTensor>,
+    /// If the script has deleted it, it has no parameters here.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub deleted: Option<Deleted>,
 }
 
 /// One parameter.

@@ -21,7 +21,9 @@ pub use plan::{Plan, Report, Transfer};
 use serde::{Deserialize, Serialize};
 
 use crate::update::optimizer::LossScale;
-use crate::{Choice, ChunkId, Clock, Field, Manifest, Member, OptimizerId, Rank, TableSpec, TensorId, Work};
+use crate::{
+    Choice, ChunkId, Clock, Deleted, Field, Manifest, Member, OptimizerId, Rank, TableSpec, TensorId, Work,
+};
 
 /// A transaction's number. An odd one is a step, and the even one after it is the end of its iteration.
 pub type Serial = u64;
@@ -32,6 +34,8 @@ pub struct Metadata {
     pub(crate) models: Vec<Arc<Manifest>>,
     /// The sizes of each. A new pod may have other room, and so must not choose again.
     pub(crate) choices: Vec<Choice>,
+    /// Those that have been deleted, by number.
+    pub(crate) deleted: BTreeMap<usize, Deleted>,
     pub(crate) tables: Vec<TableSpec>,
     /// The weights and moments that exist.
     pub(crate) fields: BTreeSet<(ChunkId, Field)>,

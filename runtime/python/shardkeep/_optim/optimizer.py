@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import SGD, AdamW, Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from .._history import table as history
 from .._native import Error
@@ -21,7 +21,7 @@ from .._runtime import memory, standby
 from .._runtime.device import device
 from .._runtime.watchdog import started
 from .._session import session
-from . import moments
+from . import garbage, moments, skips, unsharded
 
 _Group = dict[str, Any]
 
@@ -86,6 +86,8 @@ def attach(optimizer: Optimizer) -> None:
 def intercept_steps() -> None:
     # On every optimizer, to catch one that `shard` was not given.
     register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(unsharded.report_step)
+    skips.watch_exit()
 
 
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -163,6 +165,7 @@ def _step(optimizer: Optimizer) -> None:
     _refuse_spent(number, parameters)
     moments.seal(optimizer)
     lost_writes.check()
+    garbage.release()
     step = {"optimizer": number, "groups": groups, "opens_iteration": loop.begin_step(number)}
     if number not in session[_Stepped]:
         session[_Stepped].add(number)
@@ -171,10 +174,12 @@ def _step(optimizer: Optimizer) -> None:
             # The sidecar is about to allocate the moments.
             torch.cuda.empty_cache()
     gradients.settle(parameters)
+    before = session.client.clock()
     with history.committing():
         session.client.step(json.dumps(step), started())
     gradients.consume(parameters)
     loop.end_step()
+    skips.note_step(number, before, session.client.clock())
 
 
 def _note_holder(optimizer: Optimizer) -> None:

@@ -12,6 +12,7 @@ from .. import _torch
 from .._native import Error
 from .._runtime import memory
 from .._runtime.device import device, stream
+from .._runtime.lifetime import Registration
 from .._runtime.memory import Stored
 from .._runtime.watchdog import started
 from .._session import session
@@ -294,9 +295,20 @@ def consume(parameters: list[ShardedParameter]) -> None:
     """Notes that a step has used up their gradients and changed their values."""
     for parameter in parameters:
         parameter._clear()
-        parameter._is_stepping = True
+        parameter._is_stepping = parameter._stored.lifetime.registration.has_changed = True
     # So that autograd refuses a graph that saved the old values. Frozen weights have not changed.
     torch.autograd.graph.increment_version([p for p in parameters if p.requires_grad])
+
+
+def forget(registration: Registration) -> None:
+    """Its parameters have been deleted."""
+    backwards = session[Backwards]
+    backwards.present.difference_update(registration.tensors)
+    backwards.zeroed.difference_update(registration.tensors)
+    backwards.latest.pop(registration.call, None)
+    backwards.overtaken.pop(registration.call, None)
+    for tensor in registration.tensors:
+        backwards.rows.pop(tensor, None)
 
 
 def capture() -> dict[str, list[int]]:

@@ -15,7 +15,8 @@ from .. import _torch
 from .._runtime.memory import Moment, Stored
 from .._session import session
 
-_Source = tuple[Stored, Moment | None]
+_Source = tuple[int, str, Moment | None]
+"""A tensor's number and name. Its `Stored` would keep its model in the sidecars."""
 
 
 @dataclass
@@ -35,8 +36,11 @@ def watched(value: torch.Tensor, stored: Stored, moment: Moment | None = None) -
     _warn()
     memory = _memory_of(value)
     copy = torch.frombuffer(memory, dtype=value.dtype).as_strided(value.shape, value.stride()).detach()
-    compare = weakref.finalize(memory, _compare, (stored, moment), value, zlib.crc32(memory))
-    session[_Copies].live.setdefault((stored, moment), {})[value.data_ptr()] = weakref.ref(copy), compare
+    compare = weakref.finalize(memory, _compare, (stored.id, stored.name, moment), value, zlib.crc32(memory))
+    session[_Copies].live.setdefault((stored.id, stored.name, moment), {})[value.data_ptr()] = (
+        weakref.ref(copy),
+        compare,
+    )
     return copy
 
 
@@ -56,13 +60,15 @@ def _compare(source: _Source, value: torch.Tensor, checksum: int) -> None:
 
 def forget(stored: Stored, moment: Moment | None = None) -> None:
     """Notes that a value has been loaded, so that changes to earlier copies of it may have arrived."""
-    session[_Copies].live.pop((stored, moment), None)
-    session[_Copies].changed.discard((stored, moment))
+    session[_Copies].live.pop((stored.id, stored.name, moment), None)
+    session[_Copies].changed.discard((stored.id, stored.name, moment))
 
 
 def check(is_last: bool = False) -> None:
     """Warns of the copies that have changed and were not loaded, whether or not they are still alive."""
-    for copies in list(session[_Copies].live.values()):
+    for source, copies in list(session[_Copies].live.items()):
+        if not copies:
+            session[_Copies].live.pop(source, None)
         for reference, compare in list(copies.values()):
             copy = reference()
             if is_last or (copy is not None and _torch.version(copy)):
@@ -72,9 +78,9 @@ def check(is_last: bool = False) -> None:
 
 def _warn() -> None:
     if session[_Copies].changed:
-        stored, moment = session[_Copies].changed.pop()
+        _, name, moment = session[_Copies].changed.pop()
         session[_Copies].changed.clear()
-        name = f"the optimizer state of {stored.name}" if moment else stored.name
+        name = f"the optimizer state of {name}" if moment else name
         warnings.warn(
             f"a write to {name} in a state_dict() changed only a copy, because it is sharded; give the "
             "dictionary to load_state_dict() on every rank, or clone() first if the original is to stay",

@@ -192,7 +192,7 @@ def refuse_max_norm(name: str) -> NoReturn:
 
 def _compute(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     embedding.follow()
-    chunks = list(dict.fromkeys(weight._stored.chunk for weight in _weights((*args, *kwargs.values()))))
+    chunks = list(dict.fromkeys(map(_chunk_of, _weights((*args, *kwargs.values())))))
     addresses = dict(zip(chunks, session.client.borrow(chunks), strict=True))
     if session.on_use:
         session.on_use(_weights((*args, *kwargs.values())))
@@ -214,6 +214,11 @@ def _compute(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
         return owned(op(*map(real, args), **{name: real(value) for name, value in kwargs.items()}))
     finally:
         session.client.release(chunks, stream())
+
+
+def _chunk_of(weight: Weight) -> int:
+    weight._stored.check_readable()
+    return weight._stored.chunk
 
 
 def _write_or_compute(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -10,6 +10,7 @@ from .._native import WINDOW
 from .._session import session
 from . import bits, device
 from .job import say
+from .lifetime import Lifetime, refuse_lost
 from .watchdog import started
 
 Address = tuple[int, int]
@@ -36,8 +37,13 @@ class Stored:
     """Whether it was trainable when it was sharded, or has had a gradient since."""
     is_restored: bool
     """Whether the sidecars had its value already, from before a restart."""
-    is_narrowed: bool = False
+    is_narrowed: bool
     """Whether the job's precision has changed its type."""
+    lifetime: Lifetime
+
+    def check_readable(self) -> None:
+        if self.lifetime.registration.is_lost:
+            refuse_lost(self.name)
 
 
 slab_tensor = functools.cache(device.slab_tensor)
@@ -57,6 +63,7 @@ def read(stored: Stored, dtype: torch.dtype, moment: Moment | None = None) -> tu
 
     One rank may call it alone. A moment that has never been updated has no value.
     """
+    stored.check_readable()
     value = torch.empty_like(stored.layout, dtype=dtype, device="cpu")
     steps = 0
     for start, piece, window in _pieces(_in_memory_order(value), torch.float32):
@@ -67,8 +74,10 @@ def read(stored: Stored, dtype: torch.dtype, moment: Moment | None = None) -> tu
 
 def write(stored: Stored, value: torch.Tensor, moment: Moment | None = None, steps: int = 0) -> None:
     """Stores the first rank's `value` as the weights or a moment. Every rank of the slice must call it."""
-    if stored.is_restored and session.is_replaying:
+    registration = stored.lifetime.registration
+    if registration.is_lost or (stored.is_restored and session.is_replaying):
         return _explain_replay()
+    registration.has_changed |= session.client.clock()[0] != registration.step
     value = value.detach()
     if (value.shape, value.stride()) != (stored.layout.shape, stored.layout.stride()):
         value = torch.empty_like(stored.layout, dtype=value.dtype, device=value.device).copy_(value)
