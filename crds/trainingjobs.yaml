@@ -63,6 +63,15 @@ spec:
                     maximum: 1000000.0
                     minimum: 1.0
                     type: integer
+                  retrySeconds:
+                    default: 3600
+                    description: >-
+                      For how long a job that is ending tries again to write its last checkpoint,
+                      before it fails.
+                    format: uint32
+                    maximum: 2000000000.0
+                    minimum: 0.0
+                    type: integer
                   uri:
                     description: >-
                       A folder such as /checkpoints/gpt2, or s3://BUCKET/PREFIX with AWS_ variables

@@ -60,6 +60,10 @@ pub struct Checkpoint {
     #[serde(default = "two")]
     #[schemars(range(min = 1, max = 1_000_000))]
     pub keep: u32,
+    /// For how long a job that is ending tries again to write its last checkpoint, before it fails.
+    #[serde(default = "an_hour")]
+    #[schemars(range(max = 2_000_000_000))]
+    pub retry_seconds: u32,
 }
 
 /// A rule can read only what the schema names.
@@ -74,6 +78,10 @@ fn volume(generator: &mut SchemaGenerator) -> Schema {
 
 fn hundred() -> u32 {
     100
+}
+
+fn an_hour() -> u32 {
+    3600
 }
 
 fn two() -> u32 {

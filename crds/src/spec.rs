@@ -119,9 +119,15 @@ impl TrainingJobSpec {
     /// What the sidecars need to know to recover, or not to.
     pub fn policy(&self) -> Policy {
         let Recovery { max_restarts, peer_copies, step_timeout_seconds, standby, .. } = self.recovery;
-        let checkpoint = self.checkpoint.as_ref().map(|Checkpoint { uri, every_steps, keep, .. }| {
-            CheckpointPolicy { uri: uri.clone(), every_steps: (*every_steps).into(), keep: *keep }
-        });
+        let checkpoint =
+            self.checkpoint.as_ref().map(|Checkpoint { uri, every_steps, keep, retry_seconds, .. }| {
+                CheckpointPolicy {
+                    uri: uri.clone(),
+                    every_steps: (*every_steps).into(),
+                    keep: *keep,
+                    retry_seconds: *retry_seconds,
+                }
+            });
         let fatal_codes =
             self.pod_failure_policy.as_ref().map(PodFailurePolicy::fatal_codes).unwrap_or_default();
         Policy {

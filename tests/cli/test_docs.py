@@ -55,7 +55,8 @@ def test_a_command_is_accepted(command, tmp_path):
     result = subprocess.run(argv, cwd=folder, capture_output=True, text=True, timeout=5 * TIMEOUT_S)
     if "to have it fetched" in result.stderr:
         pytest.skip(result.stderr)
-    assert result.returncode == 0, result.stderr
+    # `true` stands in for the script, and so a job that has got to its end may miss the call of shard().
+    assert result.returncode == 0 or "the job failed: NeverSharded" in result.stderr, result.stderr
 
 
 def test_python_parses_and_calls_what_exists():

@@ -120,7 +120,8 @@ def test_the_templates_working_folder_goes_with_its_command_and_its_variables_st
 def test_a_value_from_the_cluster_is_taken_from_the_caller(sandbox):
     manifest = JOB.replace("value: héllo", "valueFrom: {secretKeyRef: {name: words, key: first}}")
     assert "local 2" in run(sandbox, manifest, env={"WORD": "local"}).exits(0).stdout
-    assert "export WORD" in run(sandbox, manifest, "--", "true").exits(0).stderr
+    assert "export WORD" in run(sandbox, manifest, "--", "true").exits(2).stderr
+    run(sandbox, manifest.replace("key: first", "key: first, optional: true"), "--", "true").exits(0)
 
 
 @pytest.mark.skipif(ctypes.util.find_library("cuda") is not None, reason="this machine has a driver")

@@ -90,13 +90,6 @@ def test_sigterm_writes_one_and_after_a_resize_each_rank_skips_its_share(tmp_pat
     assert int((result["history"].abs().sum(1) > 0).sum()) == (8 + 14) * 4
 
 
-def test_a_store_that_fails_is_reported_and_training_goes_on(tmp_path, undisturbed):
-    result = run(tmp_path, "checkpoint={uri: /proc/checkpoints, everySteps: 1}").equals(undisturbed)
-    result.says(
-        "a checkpoint has failed: cannot write to /proc/checkpoints", "it has no checkpoint of that step"
-    )
-
-
 def test_format_1_still_resumes(tmp_path):
     folder = shutil.copytree(FIXTURES / "format-1", tmp_path / "checkpoints")
     wanted = json.loads((FIXTURES / "format-1.json").read_text())

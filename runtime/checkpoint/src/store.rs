@@ -74,6 +74,28 @@ impl Store {
         Ok(folders.iter().filter_map(|folder| Name::parse(folder.filename()?)).collect())
     }
 
+    /// Writes a small file beside the checkpoints, to see that it can.
+    pub fn put_probe(&self, file: &str) -> Result<()> {
+        let put = self.runtime.block_on(self.objects.put(&self.prefix.clone().join(file), "probe\n".into()));
+        put.map(drop).map_err(|error| self.failed("write to", &error))
+    }
+
+    /// Looks for one that another pod has written.
+    pub fn find_probe(&self, file: &str) -> Result<()> {
+        match self.runtime.block_on(self.objects.head(&self.prefix.clone().join(file))) {
+            Err(object_store::Error::NotFound { .. }) => Err(Error::Failed(format!(
+                "the first pod cannot see what another writes to {}; all pods must share one volume",
+                self.uri
+            ))),
+            found => found.map(drop).map_err(|error| self.failed("read from", &error)),
+        }
+    }
+
+    /// A store that allows no deleting can still take checkpoints.
+    pub fn delete_probe(&self, file: &str) {
+        _ = self.runtime.block_on(self.objects.delete(&self.prefix.clone().join(file)));
+    }
+
     /// Finishes a checkpoint, in one atomic write.
     pub fn publish(&self, name: &Name, manifest: &Manifest) -> Result<()> {
         for File { name: file, .. } in manifest.files.iter().filter(|_| self.folder.is_some()) {

@@ -109,6 +109,8 @@ pub struct CheckpointPolicy {
     pub every_steps: u64,
     /// How many of its own the job keeps.
     pub keep: u32,
+    /// For how long the last one is tried again.
+    pub retry_seconds: u32,
 }
 
 /// How far a pod has come, as its first rank sees it.
@@ -205,7 +207,9 @@ pub mod reason {
     pub const DEADLINE_EXCEEDED: &str = "DeadlineExceeded";
     /// No step was taken within the step timeout.
     pub const STEP_TIMEOUT: &str = "StepTimeout";
-    /// The checkpoint to resume from cannot be read.
+    /// The job has settings for a sharded model, and its trainers made none.
+    pub const NEVER_SHARDED: &str = "NeverSharded";
+    /// The store cannot be written, or the checkpoint to resume from cannot be read.
     pub const CHECKPOINT_FAILED: &str = "CheckpointFailed";
     /// Some of the state is gone, and neither a copy nor a checkpoint has it.
     pub const STATE_LOST: &str = "StateLost";

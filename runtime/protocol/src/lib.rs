@@ -26,6 +26,9 @@ pub const SOCKET_VARIABLE: &str = "SHARDKEEP_SOCKET";
 /// The variable that names the file in which a trainer lists its imports, if its launcher holds a standby.
 pub const IMPORTS_VARIABLE: &str = "SHARDKEEP_IMPORTS";
 
+/// The variable that names the file in which a trainer says how it exits.
+pub const EXIT_VARIABLE: &str = "SHARDKEEP_EXIT_FILE";
+
 /// Who is calling.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Hello {
@@ -108,6 +111,16 @@ pub struct Assignment {
     pub is_short_of_memory: bool,
     /// How often the job's trainers have been restarted.
     pub restarts: u32,
+    /// How often they may be at one step.
+    pub max_restarts: u32,
+    /// Whether no trainers have run before.
+    pub is_first: bool,
+    /// A name for the job that no other has.
+    pub run_id: String,
+    /// As in [`Identity`].
+    pub precision: Dtype,
+    /// As in [`Identity`].
+    pub has_gpu: bool,
     /// Whether to hold an interpreter ready for the next restart.
     pub holds_standby: bool,
     /// The exit codes that fail the job at once.
@@ -138,6 +151,8 @@ pub enum ToLauncher {
     Trained(Progress),
     /// Something for the log.
     Say(String),
+    /// The trainers should show where they are, and go on.
+    DumpStacks,
     /// The trainers must be killed, for a restart or a checkpoint.
     Stop {
         /// Whether they should first show where they are.

@@ -7,6 +7,7 @@ _Batch: TypeAlias = tuple[int, int, list[int]]
 _Entry: TypeAlias = tuple[str, list[int], int]
 _Collectives: TypeAlias = list[tuple[str, int]]
 
+EXIT_VARIABLE: str
 IMPORTS_VARIABLE: str
 SOCKET_VARIABLE: str
 WINDOW: int

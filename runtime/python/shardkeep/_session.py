@@ -1,17 +1,16 @@
 """The one owner of all that shardkeep remembers in a trainer. No other module has mutable globals."""
 
 import atexit
-import faulthandler
 import functools
 import itertools
 import os
-import signal
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from ._launcher import Launcher
 from ._native import SOCKET_VARIABLE, Client, Error, Identity
 
 # The `shardkeep` command imports this module, and must not wait for PyTorch.
@@ -20,6 +19,9 @@ if TYPE_CHECKING:
     from torch.optim import Optimizer
 
 T = TypeVar("T")
+
+# How torchrun, MPI and Slurm say how many processes they have started. The first that is set counts.
+_PROCESS_COUNTS = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
 
 
 @dataclass(eq=False)
@@ -50,6 +52,7 @@ class Session:
         self.profile_lock = threading.Lock()
         self.on_use: Callable[[Iterator[Any]], None] | None = None
         """During a profile, is given the weights of each operator once they are there."""
+        self._launcher = Launcher()
         self._parts: dict[type, Any] = {}
 
     def __getitem__(self, kind: type[T]) -> T:
@@ -78,15 +81,24 @@ class Session:
 
     @functools.cached_property
     def identity(self) -> Identity:
-        return Identity(*_sidecar())
+        identity = Identity(*_sidecar())
+        told = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
+        # Only torchrun sets this variable.
+        is_nested = self.has_sidecar and "TORCHELASTIC_ERROR_FILE" in os.environ
+        if is_nested and told != (str(identity.rank), str(identity.world_size)):
+            raise Error(
+                f"this is rank {identity.rank} of {identity.world_size}, but a torchrun or accelerate launch "
+                f"inside the command has made it rank {told[0]} of {told[1]}; start the script there with "
+                "plain python, or make that tool the job's command itself"
+            )
+        return identity
 
     @functools.cached_property
     def client(self) -> Client:
         connected = Client(*_sidecar())
         atexit.register(connected.leave)
         if self.has_sidecar:
-            # The launcher sends it at a step timeout. Other processes ignore it.
-            faulthandler.register(signal.SIGURG, 2, chain=True)
+            self._launcher.register_trainer()
         return connected
 
     @functools.cached_property
@@ -99,10 +111,12 @@ def _sidecar() -> tuple[str | None, int]:
     """The socket and the local rank. With no socket, this process runs a private runtime."""
     if socket := os.environ.get(SOCKET_VARIABLE):
         return socket, int(os.environ["LOCAL_RANK"])
-    if os.environ.get("WORLD_SIZE", "1") != "1":
+    name = next((name for name in _PROCESS_COUNTS if os.environ.get(name)), None)
+    if name and os.environ[name] != "1":
         raise Error(
-            f"WORLD_SIZE is {os.environ['WORLD_SIZE']} but there is no sidecar, so each process would train "
-            "alone; start the script with `shardkeep run` or in a TrainingJob, not with torchrun"
+            f"{name} is {os.environ[name]} but there is no sidecar, so each process would train alone; start "
+            "the script with `shardkeep run` or in a TrainingJob, not with torchrun, srun or mpirun. If one "
+            "process is meant to train alone, set WORLD_SIZE=1"
         )
     return None, 0
 

@@ -90,6 +90,8 @@ mod _native {
     use super::{Error, Identity, client::Client, main, write_timeline};
 
     #[pymodule_export]
+    const EXIT_VARIABLE: &str = shardkeep_protocol::EXIT_VARIABLE;
+    #[pymodule_export]
     const IMPORTS_VARIABLE: &str = shardkeep_protocol::IMPORTS_VARIABLE;
     #[pymodule_export]
     const SOCKET_VARIABLE: &str = shardkeep_protocol::SOCKET_VARIABLE;

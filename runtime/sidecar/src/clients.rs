@@ -100,7 +100,7 @@ fn launcher(connection: &Arc<Connection>, pod: &Arc<Pod>) -> io::Result<()> {
                     _ = engine.send(Input::Event(Event::Exited));
                 }
             }
-            FromLauncher::Crashed(failure) => pod.end_attempt(Cause::Crashed(failure)),
+            FromLauncher::Crashed(failure) => pod.change(|state| state.trainer_crashed(failure)),
             FromLauncher::Failed(failure) => pod.end_attempt(Cause::Failed(failure)),
             FromLauncher::Idle => pod.change(State::trainers_stopped),
             FromLauncher::Leave(interruption) => pod.spawn("leave", |pod| pod.leave(interruption)),

@@ -112,7 +112,6 @@ impl<'a, D: Device> Engine<'a, D> {
                 if !self.trainer.as_ref().is_some_and(|known| Arc::ptr_eq(known, &from)) => {}
             Input::Detach(_) => self.trainer = None,
             Input::Trainer(_, FromTrainer::Request(request)) => {
-                // Starting up may take any time, so the step timeout runs from here.
                 if matches!(request, Request::Need(_)) && !std::mem::replace(&mut self.is_computing, true) {
                     self.pod.state().note_progress();
                 }
@@ -184,13 +183,10 @@ impl<'a, D: Device> Engine<'a, D> {
                     Failure::runtime(format!("rank {rank} cannot tell rank {to}: {error}"))
                 })?,
                 Action::Answer(answer) => {
-                    self.pod.state().status.stats.insert(rank, self.manager.counters());
-                    if matches!(answer, Answer::Registered(_)) {
-                        self.pod.record_plan(rank, self.manager.plan());
-                    }
+                    self.note(&answer);
                     self.tell(&ToTrainer::Answer(answer), None);
                 }
-                Action::Finish => self.pod.end_attempt(Cause::Finished),
+                Action::Finish => self.pod.change(|state| state.trainers_finished(&self.pod.config)),
             }
         }
         if self.waiting != self.manager.waiting() {
@@ -201,6 +197,20 @@ impl<'a, D: Device> Engine<'a, D> {
             );
         }
         Ok(())
+    }
+
+    fn note(&self, answer: &Answer) {
+        if matches!(answer, Answer::Registered(_)) {
+            self.pod.record_plan(self.rank, self.manager.plan());
+        }
+        let mut state = self.pod.state();
+        state.status.stats.insert(self.rank, self.manager.counters());
+        state.has_model |= matches!(answer, Answer::Registered(_));
+        state.has_table |= matches!(answer, Answer::Table(_));
+        // Loading a large model may take longer than any step.
+        if !self.is_computing && state.has_model {
+            state.note_progress();
+        }
     }
 
     fn allocate(&mut self, buffer: Buffer, bytes: usize) -> io::Result<()> {

@@ -1,6 +1,8 @@
 //! `shardkeep launch`: starts and restarts a pod's trainers, tells the sidecar how they exit, and ends with the job.
 
 mod args;
+pub mod command;
+mod exit_file;
 mod output;
 mod report;
 mod standby;
@@ -15,15 +17,16 @@ use std::time::{Duration, Instant};
 use std::{fs, io, thread};
 
 pub use args::Args;
+use command::{Job, Script};
 use rustix::process::{Pid, Signal, kill_process};
 use shardkeep_pod::{Failure, Outcome, Progress, reason};
 use shardkeep_protocol::{Assignment, Connection, FromLauncher, Hello, ToLauncher};
 use standby::Standby;
-use trainer::Trainer;
+use trainer::{Launch, Trainer};
 pub use trainer::{prepend, threads_per_rank};
 
 use crate::events::{Events, signal_name};
-use crate::family::{self, Exit, Family, TERM_TIMEOUT};
+use crate::family::{self, Family, TERM_TIMEOUT};
 use crate::{Result, cannot, room, say};
 
 /// How long the sidecar may take to create its socket.
@@ -59,7 +62,8 @@ struct Launcher<'a> {
     /// The sidecar's process, if this one started it.
     hosted: Option<Pid>,
     trainers: Vec<Trainer>,
-    assignment: Option<Assignment>,
+    /// What the trainers were last started with.
+    started: Option<(Script, Assignment)>,
     standby: Option<Standby>,
     /// The last that the sidecar has told, in case it dies.
     progress: Progress,
@@ -80,7 +84,7 @@ pub fn main(args: Args) -> Result<u8> {
         sidecar: None,
         hosted: host_sidecar(&args.sidecar)?,
         trainers: Vec::new(),
-        assignment: None,
+        started: None,
         standby: None,
         progress: Progress::default(),
         interruption: None,
@@ -112,6 +116,7 @@ impl Launcher<'_> {
                 Some(News::Message(ToLauncher::Start(assignment))) => self.start(assignment),
                 Some(News::Message(ToLauncher::Trained(progress))) => self.note_training(progress),
                 Some(News::Message(ToLauncher::Say(text))) => say(text),
+                Some(News::Message(ToLauncher::DumpStacks)) => self.family.signal(Signal::URG),
                 Some(News::Message(ToLauncher::Stop { dumps_stacks })) => self.stop(dumps_stacks),
                 Some(News::Message(ToLauncher::End(outcome))) => return outcome,
                 Some(News::Lost(failure)) => lost = self.interruption.clone().or(Some(failure)),
@@ -157,27 +162,40 @@ impl Launcher<'_> {
     }
 
     fn start(&mut self, assignment: Assignment) {
+        let Assignment { world_size, ranks_per_pod, max_restarts, precision, has_gpu, is_first, .. } =
+            assignment;
+        let job = Job { pods: world_size / ranks_per_pod, ranks_per_pod, max_restarts, precision, has_gpu };
+        // A running job may be resized, though its command cannot change.
+        let script = match command::script(&self.args.command, job) {
+            Ok(Script { contradiction: Some(why), .. }) if is_first => Err(why),
+            script => script,
+        };
+        let script = match script {
+            Ok(script) => script,
+            Err(why) => return self.send(&FromLauncher::Failed(Failure::new(reason::TRAINER_FAILED, why))),
+        };
+        let launch = Launch { args: self.args, script: &script, assignment: &assignment };
         for local in (0..assignment.ranks_per_pod).filter(|_| self.interruption.is_none()) {
             let standby = self.standby.as_ref().filter(|_| assignment.holds_standby);
             let forked = standby
-                .and_then(|standby| Trainer::fork(standby, &assignment, local, || self.events.is_stopping()));
+                .and_then(|standby| Trainer::fork(standby, launch, local, || self.events.is_stopping()));
             if let Some(standby) = self.standby.take_if(|_| forked.is_none()) {
                 _ = kill_process(standby.pid, Signal::KILL);
             }
-            match forked.map_or_else(|| Trainer::start(self.args, &assignment, local), Ok) {
+            match forked.map_or_else(|| Trainer::start(launch, local), Ok) {
                 Ok(trainer) => self.trainers.push(trainer),
                 Err(failure) => return self.send(&FromLauncher::Failed(failure)),
             }
         }
-        self.assignment = Some(assignment);
+        self.started = Some((script, assignment));
     }
 
     /// By now the first trainer has imported what it needs, and no longer competes for the CPU to do it.
     fn note_training(&mut self, progress: Progress) {
         self.progress = progress;
         let is_wanted = self.standby.is_none() && self.interruption.is_none();
-        if let Some(assignment) =
-            self.assignment.as_ref().filter(|assignment| assignment.holds_standby && is_wanted)
+        if let Some((script, assignment)) =
+            self.started.as_ref().filter(|(_, assignment)| assignment.holds_standby && is_wanted)
         {
             let others = self.trainers.iter().filter_map(|trainer| trainer.pid).chain(self.hosted);
             if room::memory_left_by(others).is_some_and(|left| left < standby::NEEDED_BYTES) {
@@ -185,8 +203,10 @@ impl Launcher<'_> {
                     "the memory limit leaves no room for a standby interpreter, so restarts will be slower",
                 );
             }
-            let prepare = |command: &mut Command| trainer::prepare(command, self.args, assignment, 0);
-            self.standby = Standby::start(&trainer::imports_file(self.args), &self.args.command, prepare);
+            let prepare = |command: &mut Command| {
+                trainer::prepare(command, Launch { args: self.args, script, assignment }, 0)
+            };
+            self.standby = Standby::start(&trainer::imports_file(self.args), &script.words, prepare);
         }
     }
 
@@ -211,31 +231,23 @@ impl Launcher<'_> {
 
     /// Returns a failure if the sidecar that it started has died before it answered.
     fn report_exits(&mut self) -> Option<Failure> {
-        for (pid, exit) in self.family.reap() {
+        let exits = self.family.reap();
+        for &(pid, exit) in &exits {
             // Once it has answered, its connection tells of its end.
             if self.hosted.take_if(|hosted| *hosted == pid).is_some() && self.sidecar.is_none() {
                 let message = format!("the sidecar {exit} as it started; see the trainer container's log");
                 return Some(Failure::new(reason::RUNTIME_FAILED, message));
             }
             self.standby.take_if(|standby| standby.pid == pid);
-            let Some(local) = self.trainers.iter().position(|trainer| trainer.pid == Some(pid)) else {
-                continue;
-            };
-            let trainer = &mut self.trainers[local];
-            trainer.pid = None;
-            let fatal_codes = self.assignment.iter().flat_map(|assignment| &assignment.fatal_codes);
-            let is_fatal = fatal_codes.map(|&code| i32::from(code)).any(|code| code == exit.status());
-            let failure = || report::trainer_failed(trainer.rank, exit, &trainer.output.tail());
-            let news = match exit {
-                // It may have caught SIGTERM, and exited in good order with its work undone.
-                _ if self.interruption.is_some() => continue,
-                Exit::Code(0) => FromLauncher::Finished(local),
-                _ if is_fatal => {
-                    FromLauncher::Failed(Failure::new(reason::POD_FAILURE_POLICY, failure().message))
-                }
-                _ => FromLauncher::Crashed(failure()),
-            };
-            self.send(&news);
+        }
+        let fatal_codes = self.started.as_ref().map_or(&[][..], |(_, assignment)| &assignment.fatal_codes);
+        let news = self.trainers.iter_mut().filter_map(|trainer| {
+            let exit = exits.iter().find(|(pid, _)| Some(*pid) == trainer.pid);
+            trainer.news(exit.map(|(_, exit)| *exit), fatal_codes)
+        });
+        // One may have caught SIGTERM, and exited in good order with its work undone.
+        for news in Vec::from_iter(news).iter().filter(|_| self.interruption.is_none()) {
+            self.send(news);
         }
         None
     }

@@ -2,8 +2,6 @@
 
 use shardkeep_pod::{Failure, Outcome, Progress, reason, shorten};
 
-use crate::family::Exit;
-
 /// Kubelet keeps 4096 bytes of a termination message, but only 12 KiB for a pod, split evenly among its
 /// containers. This much survives in a pod of six.
 const MAX_OUTCOME_BYTES: usize = 2048;
@@ -17,10 +15,10 @@ const MIN_MESSAGE_BYTES: usize = 600;
 /// The room for each of the texts about checkpoints and sizes.
 const MAX_ASIDE_BYTES: usize = 300;
 
-pub fn trainer_failed(rank: usize, exit: Exit, output: &[u8]) -> Failure {
+pub fn trainer_failed(rank: usize, how: &str, output: &[u8]) -> Failure {
     let message = match last_lines(output) {
-        lines if lines.is_empty() => format!("rank {rank} {exit}, with no output"),
-        lines => format!("rank {rank} {exit}. Its last output:\n{lines}"),
+        lines if lines.is_empty() => format!("rank {rank} {how}, with no output"),
+        lines => format!("rank {rank} {how}. Its last output:\n{lines}"),
     };
     Failure::new(reason::TRAINER_FAILED, message)
 }
@@ -94,8 +92,7 @@ mod tests {
 
     #[test]
     fn a_small_outcome_is_kept_whole() {
-        let outcome =
-            Outcome { failure: Some(trainer_failed(3, Exit::Code(1), b"oops")), ..Outcome::default() };
+        let outcome = Outcome { failure: Some(trainer_failed(3, "exited", b"oops")), ..Outcome::default() };
         assert_eq!(
             serde_json::from_slice::<Outcome>(&termination_message(outcome.clone())).unwrap(),
             outcome

@@ -3,45 +3,106 @@
 use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
-use std::{env, io, path, thread};
+use std::time::{Duration, Instant};
+use std::{env, fs, io, path, thread};
 
 use rustix::process::Pid;
 use shardkeep_pod::{Failure, reason};
-use shardkeep_protocol::{Assignment, IMPORTS_VARIABLE, SOCKET_VARIABLE};
+use shardkeep_protocol::{Assignment, EXIT_VARIABLE, FromLauncher, IMPORTS_VARIABLE, SOCKET_VARIABLE};
 
 use super::args::Args;
+use super::command::Script;
+use super::exit_file::{self, Wrapped};
 use super::output::Output;
+use super::report::trainer_failed;
 use super::standby::Standby;
+use crate::family::Exit;
 use crate::{Error, Result, family};
 
-const MMAP_THRESHOLD: &str = "MALLOC_MMAP_THRESHOLD_";
+/// How long a wrapper has to pass on its trainer's failure, with the exit code that it knows best.
+const WRAPPER_TIME: Duration = Duration::from_secs(5);
+
+/// What every trainer of an attempt is started from.
+#[derive(Clone, Copy)]
+pub struct Launch<'a> {
+    pub args: &'a Args,
+    pub script: &'a Script,
+    pub assignment: &'a Assignment,
+}
 
 pub struct Trainer {
-    pub rank: usize,
-    /// `None` once it has exited.
+    local: usize,
+    rank: usize,
+    /// `None` once its end has been reported.
     pub pid: Option<Pid>,
     pub output: Output,
+    exit_file: PathBuf,
+    /// When it was first seen to have failed behind a wrapper that still runs.
+    failed_at: Option<Instant>,
 }
 
 impl Trainer {
-    pub fn start(args: &Args, assignment: &Assignment, local: usize) -> std::result::Result<Self, Failure> {
-        let rank = rank(assignment, local);
-        let (pid, output) = spawn(args, assignment, local)
+    pub fn start(launch: Launch<'_>, local: usize) -> std::result::Result<Self, Failure> {
+        let (rank, exit_file) = (rank(launch.assignment, local), fresh_exit_file(launch.args, local));
+        let (pid, output) = spawn(launch, local)
             .map_err(|error| Failure::new(reason::TRAINER_FAILED, format!("rank {rank}: {error}")))?;
-        Ok(Self { rank, pid: Some(pid), output })
+        Ok(Self { local, rank, pid: Some(pid), output, exit_file, failed_at: None })
     }
 
     /// `None` if the standby is of no use.
     pub fn fork(
         standby: &Standby,
-        assignment: &Assignment,
+        launch: Launch<'_>,
         local: usize,
         is_interrupted: impl Fn() -> bool,
     ) -> Option<Self> {
+        let (rank, exit_file) = (rank(launch.assignment, local), fresh_exit_file(launch.args, local));
         let (output, pipes) = Output::new().ok()?;
-        let pid = standby.fork(&torchrun_variables(assignment, local), &pipes, is_interrupted).ok()?;
-        Some(Self { rank: rank(assignment, local), pid: Some(pid), output })
+        let variables = [
+            &torchrun_variables(launch.assignment, local)[..],
+            &[(EXIT_VARIABLE, exit_file.to_str()?.into())],
+        ];
+        let pid = standby.fork(&variables.concat(), &pipes, is_interrupted).ok()?;
+        Some(Self { local, rank, pid: Some(pid), output, exit_file, failed_at: None })
     }
+
+    /// What to tell the sidecar, once it has ended. `exit` is that of the launcher's child, if it has exited.
+    pub fn news(&mut self, exit: Option<Exit>, fatal_codes: &[u8]) -> Option<FromLauncher> {
+        let (exit, how) = match (exit, exit_file::read(&self.exit_file, self.pid?)) {
+            (Some(exit), _) if exit != Exit::Code(0) => (Some(exit), exit.to_string()),
+            (Some(_), None | Some(Wrapped::Exited(Exit::Code(0)))) => {
+                self.pid = None;
+                return Some(FromLauncher::Finished(self.local));
+            }
+            (None, None | Some(Wrapped::Running | Wrapped::Exited(Exit::Code(0)))) => return None,
+            (None, _) if self.failed_at.get_or_insert_with(Instant::now).elapsed() < WRAPPER_TIME => {
+                return None;
+            }
+            (_, Some(Wrapped::Exited(exit))) => (Some(exit), format!("{exit} behind a shell or pipe")),
+            (_, Some(Wrapped::Vanished)) => {
+                (None, "was killed, or called os._exit(), behind a shell or pipe".into())
+            }
+            (_, Some(Wrapped::Running)) => (None, "was still running when its command exited".into()),
+        };
+        self.pid = None;
+        let failure = trainer_failed(self.rank, &how, &self.output.tail());
+        Some(
+            match fatal_codes.iter().any(|&code| exit.is_some_and(|exit| exit.status() == i32::from(code))) {
+                true => FromLauncher::Failed(Failure::new(reason::POD_FAILURE_POLICY, failure.message)),
+                false => FromLauncher::Crashed(failure),
+            },
+        )
+    }
+}
+
+fn exit_file(args: &Args, local: usize) -> PathBuf {
+    absolute(&args.socket).with_extension(format!("{local}.exit"))
+}
+
+fn fresh_exit_file(args: &Args, local: usize) -> PathBuf {
+    let path = exit_file(args, local);
+    _ = fs::remove_file(&path);
+    path
 }
 
 /// Where the pod's first trainer lists what it has imported.
@@ -55,27 +116,36 @@ fn absolute(path: &path::Path) -> PathBuf {
 }
 
 /// Gives `command` the variables of a trainer.
-pub fn prepare(command: &mut Command, args: &Args, assignment: &Assignment, local: usize) {
-    command.envs(torchrun_variables(assignment, local));
+pub fn prepare(command: &mut Command, Launch { args, script, assignment }: Launch<'_>, local: usize) {
+    command.envs(torchrun_variables(assignment, local)).env(EXIT_VARIABLE, exit_file(args, local));
     command.env(SOCKET_VARIABLE, absolute(&args.socket)).env("PYTHONUNBUFFERED", "1");
     if let Some(threads) = threads_per_rank(assignment.ranks_per_pod) {
         command.env("OMP_NUM_THREADS", threads);
     }
-    // Otherwise glibc keeps freed tensors in its heap, between what each layer has saved.
-    if assignment.is_short_of_memory && env::var_os(MMAP_THRESHOLD).is_none() {
-        command.env(MMAP_THRESHOLD, (128 << 10).to_string());
+    let defaults = [
+        ("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1", true),
+        // Otherwise glibc keeps freed tensors in its heap, between what each layer has saved.
+        ("MALLOC_MMAP_THRESHOLD_", "131072", assignment.is_short_of_memory),
+        // Otherwise Accelerate takes each rank for the only one.
+        ("ACCELERATE_USE_CPU", "true", script.is_for_accelerate && !assignment.has_gpu),
+    ];
+    for (name, value, _) in
+        defaults.into_iter().filter(|(name, _, applies)| *applies && env::var_os(name).is_none())
+    {
+        command.env(name, value);
     }
     if let Some(folder) = &args.python_path {
         command.env("PYTHONPATH", prepend(absolute(folder).as_os_str(), env::var_os("PYTHONPATH")));
     }
 }
 
-fn spawn(args: &Args, assignment: &Assignment, local: usize) -> Result<(Pid, Output)> {
-    let [program, arguments @ ..] = &args.command[..] else {
+fn spawn(launch: Launch<'_>, local: usize) -> Result<(Pid, Output)> {
+    let Launch { args, script, assignment } = launch;
+    let [program, arguments @ ..] = &script.words[..] else {
         return Err(Error::Input("the command is empty".to_owned()));
     };
     let mut command = Command::new(program);
-    prepare(command.args(arguments), args, assignment, local);
+    prepare(command.args(arguments), launch, local);
     if assignment.holds_standby && local == 0 {
         command.env(IMPORTS_VARIABLE, imports_file(args));
     }
@@ -116,8 +186,9 @@ fn rank(assignment: &Assignment, local: usize) -> usize {
     assignment.pod * assignment.ranks_per_pod + local
 }
 
-fn torchrun_variables(assignment: &Assignment, local: usize) -> [(&'static str, String); 13] {
-    let Assignment { pod, ranks_per_pod, world_size, master, restarts, .. } = assignment;
+fn torchrun_variables(assignment: &Assignment, local: usize) -> [(&'static str, String); 15] {
+    let Assignment { pod, ranks_per_pod, world_size, master, restarts, max_restarts, run_id, .. } =
+        assignment;
     let rank = rank(assignment, local);
     [
         ("RANK", rank.to_string()),
@@ -132,6 +203,8 @@ fn torchrun_variables(assignment: &Assignment, local: usize) -> [(&'static str, 
         ("MASTER_ADDR", master.ip().to_string()),
         ("MASTER_PORT", master.port().to_string()),
         ("TORCHELASTIC_RESTART_COUNT", restarts.to_string()),
+        ("TORCHELASTIC_MAX_RESTARTS", max_restarts.to_string()),
+        ("TORCHELASTIC_RUN_ID", run_id.clone()),
         // Rank 0 serves the store, not the launcher.
         ("TORCHELASTIC_USE_AGENT_STORE", "False".to_owned()),
     ]
@@ -153,6 +226,11 @@ mod tests {
             master,
             is_short_of_memory: false,
             restarts: 0,
+            max_restarts: 3,
+            is_first: true,
+            run_id: String::new(),
+            precision: shardkeep_core::Dtype::Fp32,
+            has_gpu: false,
             holds_standby: false,
             fatal_codes: Vec::new(),
         };

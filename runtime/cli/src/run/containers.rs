@@ -5,9 +5,10 @@ use std::env;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
+use serde_json::Value;
 use shardkeep_crds::{EnvVar, TrainingJobSpec};
 
-use crate::{Error, Result, say};
+use crate::{Error, Result};
 
 /// Linux starts no program with a longer argument or variable.
 const MAX_WORD_BYTES: usize = 128 << 10;
@@ -54,20 +55,28 @@ impl Containers {
 }
 
 /// There is no cluster to ask for a `valueFrom`, so it is taken from the caller's environment.
-fn local(name: &str) -> Option<String> {
-    let unset =
-        format_args!("{name} has a valueFrom, which needs a cluster; export {name} to give it a value");
-    env::var(name).inspect_err(|_| say(unset)).ok()
+fn local(name: &str, source: &Value) -> Result<Option<String>> {
+    let is_optional =
+        source.as_object().is_some_and(|kinds| kinds.values().any(|kind| kind["optional"] == true));
+    match env::var(name) {
+        Err(_) if !is_optional => Err(Error::Input(format!(
+            "{name} has a valueFrom, which needs a cluster; export {name} to give it a value"
+        ))),
+        value => Ok(value.ok()),
+    }
 }
 
-fn variables(list: &[EnvVar], value_from: impl Fn(&str) -> Option<String>) -> Result<Variables> {
+fn variables(
+    list: &[EnvVar],
+    value_from: impl Fn(&str, &Value) -> Result<Option<String>>,
+) -> Result<Variables> {
     let mut known = Variables::new();
     for EnvVar { name, value, rest } in list {
         if name.is_empty() || name.contains(['=', '\0']) {
             return Err(Error::Input(format!("env: {name:?} is not the name of a variable")));
         }
         let value = match rest.get("valueFrom") {
-            Some(_) => value_from(name),
+            Some(source) => value_from(name, source)?,
             None => Some(expand(value.as_deref().unwrap_or_default(), &known)?),
         };
         known.extend(value.map(|value| (name.clone(), value)));
@@ -120,7 +129,7 @@ mod tests {
             {"name": "LATER"},
         ]))
         .unwrap();
-        let known = variables(&list, |_| Some("local".to_owned())).unwrap();
+        let known = variables(&list, |_, _| Ok(Some("local".to_owned()))).unwrap();
         assert_eq!(json!(known), json!({"TOKEN": "local", "BOTH": "local $(LATER)", "LATER": ""}));
     }
 }

@@ -12,12 +12,15 @@ use std::time::{Duration, Instant};
 use containers::Containers;
 use pods::{Pods, Process};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use shardkeep_core::Config;
 use shardkeep_pod::{Breakdowns, Failure, Loss, Outcome, reason};
 use signal_hook::consts::SIGPIPE;
 
+use crate::config::config;
 use crate::events::{Events, signal_name};
 use crate::family::{Exit, Family};
 use crate::job::JobArgs;
+use crate::launch::command::{Job, script};
 use crate::sidecar::Addresses;
 use crate::{Error, Result, launch, say};
 
@@ -55,6 +58,12 @@ pub fn main(program: &[OsString], args: Args) -> Result<u8> {
         ));
     }
     let containers = Containers::new(&spec, args.command)?;
+    let Config { precision, has_gpu, .. } = config(&settings, 0).map_err(Error::Input)?;
+    let (pods, ranks_per_pod) = (settings.replicas as usize, settings.ranks_per_pod as usize);
+    let job = Job { pods, ranks_per_pod, max_restarts: spec.recovery.max_restarts, precision, has_gpu };
+    if let Some(why) = script(&containers.command, job).map_err(Error::Input)?.contradiction {
+        return Err(Error::Input(why));
+    }
 
     let (events, family) = (Events::new()?, Family::new()?);
     let mut pods = Pods::new(program, settings, spec.policy(), containers)?;
@@ -66,9 +75,6 @@ pub fn main(program: &[OsString], args: Args) -> Result<u8> {
     Ok(match end? {
         End::Job(Outcome { progress, failure: None }) => {
             say(format_args!("the job is complete at {}", progress::describe(&progress)));
-            progress
-                .checkpoint_error
-                .inspect(|error| say(format_args!("it has no checkpoint of that step: {error}")));
             0
         }
         End::Job(Outcome { failure: Some(failure), .. }) => {

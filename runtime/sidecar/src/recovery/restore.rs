@@ -48,10 +48,18 @@ pub(super) fn from_store(
         let listing = if pod.index() == 0 { store.list() } else { Ok(Vec::new()) };
         let all = group.all_gather(&listing)?.swap_remove(0).map_err(fail)?;
         found = first_sound(pod, group, &store, Name::candidates(all, job, lineage))?;
+        // Once a job has trained, a store that cannot be written may be mended while it goes on.
+        if lineage.is_none() {
+            test_writes(pod, group, &store, job)?;
+        }
         pod.set_waiting(pod.ranks.start, None);
     }
     let Some(checkpoint) = found else {
-        return decision.start_afresh(lost).map(|()| Source::Nothing).map_err(Abort::Fail);
+        if let Some(notice) = decision.start_afresh(lost).map_err(Abort::Fail)? {
+            pod.say(notice.clone());
+            pod.state().status.progress.last_restart = Some(notice);
+        }
+        return Ok(Source::Nothing);
     };
     let (there, here) = (checkpoint.manifest.slices.len(), pod.config.grid.size(Role::Model));
     if there != here {
@@ -62,6 +70,17 @@ pub(super) fn from_store(
     pod.say(format!("resuming at step {} from {}", checkpoint.name.step, checkpoint.location()));
     pod.change(|state| state.note_checkpoint(checkpoint.name.to_string()));
     Ok(Source::Checkpoint(checkpoint.into()))
+}
+
+/// Every pod writes a file, and the first looks for them all, as it will for a checkpoint's.
+fn test_writes(pod: &Pod, group: &Group, store: &Store, job: &str) -> Result<(), Abort> {
+    let name = |index| format!("probe-{job}-{index}");
+    let everywhere = |result| group.all_gather(&result)?.into_iter().collect::<Result<(), _>>().map_err(fail);
+    let mut sought = (0..pod.count()).filter(|_| pod.index() == 0);
+    let tested = everywhere(store.put_probe(&name(pod.index())))
+        .and_then(|()| everywhere(sought.try_for_each(|index| store.find_probe(&name(index)))));
+    store.delete_probe(&name(pod.index()));
+    tested
 }
 
 /// Each pod checks some of the files.

@@ -8,7 +8,7 @@ use std::time::Duration;
 use shardkeep_collective::{Channel, LinkId, Lobby, Wanted};
 use shardkeep_core::{Event, Field, Placement, Plan, Rank, Serial, Tier, neighbours};
 use shardkeep_pod::{Failure, Roster};
-use shardkeep_protocol::Assignment;
+use shardkeep_protocol::{Assignment, ToLauncher};
 
 use super::restore;
 use super::source::Source;
@@ -39,6 +39,9 @@ impl<D: Backend> Round<'_, D> {
     /// `plan` fails with a rank whose part nobody has. `why` is the cause, if this is a restart.
     pub fn train(&mut self, plan: Result<Plan, Rank>, why: Option<&String>) -> Result<(), Abort> {
         let (pod, Decision { policy, record, .. }) = (self.pod, self.decision);
+        if why.is_some() {
+            pod.state().status.progress.last_restart = why.cloned();
+        }
         let source = match plan {
             Ok(plan) if plan.serial > 0 => restore::from_memory(pod, self.group, self.ranks, plan)?,
             plan => {
@@ -53,9 +56,7 @@ impl<D: Backend> Round<'_, D> {
         let (steps, restarts) = (source.steps(), record.past.restarts);
         pod.change(|state| {
             state.restored(self.roster.generation, steps, is_in_memory);
-            let progress = &mut state.status.progress;
-            (progress.restarts, progress.last_restart) =
-                (restarts, why.cloned().or(progress.last_restart.take()));
+            state.status.progress.restarts = restarts;
         });
         if let Some(why) = why {
             pod.say(format!("restart {restarts}, from step {}: {why}", steps.0));
@@ -70,11 +71,20 @@ impl<D: Backend> Round<'_, D> {
             master: self.roster.master,
             is_short_of_memory: pod.config.tier_of(Field::Working) == Tier::Disk,
             restarts,
+            max_restarts: policy.max_restarts,
+            is_first: self.roster.generation == 1 && restarts == 0,
+            run_id: self.lobby.job_name(),
+            precision: pod.config.precision,
+            has_gpu: pod.config.has_gpu,
             holds_standby: policy.standby,
             fatal_codes: policy.fatal_codes.clone(),
         };
         let ran = self.attempt(source, || {
-            pod.change(|state| state.start_training(assignment, policy.peer_copies));
+            pod.change(|state| {
+                if state.start_training(policy.peer_copies) {
+                    state.outbox.push(ToLauncher::Start(assignment));
+                }
+            });
             while !pod.wait(TICK, State::is_over) {
                 pod.change(State::tick);
             }
@@ -94,18 +104,19 @@ impl<D: Backend> Round<'_, D> {
         Ok(false)
     }
 
-    /// Says whether a checkpoint now has all that is in memory.
-    pub fn save(&mut self, plan: Option<Plan>) -> Result<bool, Abort> {
-        let Some(plan) = plan.filter(|plan| plan.serial > 0) else { return Ok(true) };
+    /// The inner error says why no checkpoint has all that is in memory.
+    pub fn save(&mut self, plan: Option<Plan>) -> Result<Result<(), String>, Abort> {
+        let Some(plan) = plan.filter(|plan| plan.serial > 0) else { return Ok(Ok(())) };
         let (pod, group, serial) = (self.pod, self.group, plan.serial);
         let source = restore::from_memory(pod, group, self.ranks, plan)?;
         pod.change(|state| state.restored(self.roster.generation, source.steps(), true));
         if self.decision.policy.checkpoint.is_none() {
-            return Ok(false);
-        } else if self.is_published(serial)? {
-            return Ok(true);
+            return Ok(Err("the job has no checkpoint.uri".into()));
+        } else if self.published(serial)?.is_ok() {
+            return Ok(Ok(()));
+        } else if pod.state().status.alert.is_none() {
+            pod.say(format!("writing a checkpoint of step {}", source.steps().0));
         }
-        pod.say(format!("writing a checkpoint of step {}", source.steps().0));
         let has_run = self.attempt(source, || {
             for engine in pod.ranks.clone().filter_map(|rank| pod.engine(rank)) {
                 _ = engine.send(Input::Event(Event::Save));
@@ -119,23 +130,26 @@ impl<D: Backend> Round<'_, D> {
         if !has_run {
             group.all_gather(&())?;
         }
-        let is_saved = self.is_published(serial)?;
+        let saved = self.published(serial)?;
         pod.change(|state| {
             if !group.is_closed() {
                 state.forget_stop();
             }
         });
-        Ok(is_saved)
+        Ok(saved)
     }
 
     /// Waits for every write that is under way.
-    fn is_published(&self, serial: Serial) -> Result<bool, Abort> {
+    fn published(&self, serial: Serial) -> Result<Result<(), String>, Abort> {
         wait(self.pod, "a checkpoint is being written", |state| state.shares.1 == 0);
         self.group.all_gather(&())?;
         let (answer, answered) = mpsc::channel();
         _ = self.publisher.send(ToPublisher::Ask(answer));
         let wanted = self.pod.state().policy().checkpoint.as_ref().map(|wanted| (wanted.uri.clone(), serial));
-        Ok(self.group.all_gather(&(answered.recv().ok().flatten() == wanted))?[0])
+        let is_published = answered.recv().ok().flatten() == wanted;
+        let error =
+            self.pod.state().status.progress.checkpoint_error.clone().unwrap_or("it was interrupted".into());
+        Ok(self.group.all_gather(&is_published.then_some(()).ok_or(error))?.swap_remove(0))
     }
 
     /// Links the ranks and runs them while `body` does. False if the attempt is over before that.

@@ -99,11 +99,9 @@ impl<D: Backend> Supervisor<'_, D> {
         match &decision.next {
             Next::Train(why) => round.train(plan, why.as_ref())?,
             Next::Again => {}
-            next => {
-                let is_saved = round.save(plan.ok());
-                let finished = is_saved.as_ref().map_or((Next::Again, false), |&saved| (next.clone(), saved));
-                pod.change(|state| state.finish_saving(finished.0, finished.1));
-                is_saved?;
+            _ => {
+                let saved = round.save(plan.ok()).inspect_err(|_| pod.change(State::rejoin))?;
+                pod.change(|state| state.finish_saving(&decision, saved));
                 pod.wait(RETRY_PAUSE, |state| state.is_over() || state.is_leaving());
             }
         }

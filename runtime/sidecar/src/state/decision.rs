@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use shardkeep_core::Rank;
-use shardkeep_pod::{Failure, Past, Policy, reason};
+use shardkeep_pod::{Failure, Past, Policy, Progress, reason};
 
 use super::stop::{Cause, Stop};
 
@@ -25,6 +25,8 @@ pub(crate) struct Record {
     why: Option<String>,
     /// How the job ends, once that is decided.
     ending: Option<Result<(), Failure>>,
+    /// The stamp at which that was decided.
+    ending_since: u64,
 }
 
 /// What one pod reports.
@@ -63,16 +65,30 @@ impl Decision {
         self.policy.peer_copies.min(self.record.most_copies.unwrap_or(u32::MAX))
     }
 
+    /// For how long a job that is ending goes on trying to write its last checkpoint.
+    pub fn time_left(&self) -> Duration {
+        let seconds = self.policy.checkpoint.as_ref().map_or(0, |checkpoint| checkpoint.retry_seconds);
+        let spent = self.record.stamp.saturating_sub(self.record.ending_since);
+        Duration::from_secs(seconds.into()).saturating_sub(Duration::from_millis(spent))
+    }
+
     /// Whether the job may start from nothing, now that neither memory nor a checkpoint has the part of `lost`.
-    pub fn start_afresh(&self, lost: Option<Rank>) -> Result<(), Failure> {
-        let step = self.record.past.step;
-        let why = match &self.policy.checkpoint {
-            _ if lost.is_none() && step == 0 => return Ok(()),
-            Some(checkpoint) => format!("{} has no checkpoint of it", checkpoint.uri),
-            None => "there is no copy; set recovery.peerCopies or checkpoint to outlive a lost pod".into(),
-        };
+    /// If that loses steps, it says so.
+    pub fn start_afresh(&self, lost: Option<Rank>) -> Result<Option<String>, Failure> {
+        let Past { step, checkpoint: written, .. } = &self.record.past;
         let whose = lost.map_or("the job's state".into(), |rank| format!("the state of rank {rank}"));
-        Err(Failure::new(reason::STATE_LOST, format!("{whose} at step {step} is gone, and {why}")))
+        let gone = format!("{whose} at step {step} is gone, and");
+        let why = match (&self.policy.checkpoint, written) {
+            _ if lost.is_none() && *step == 0 => return Ok(None),
+            (Some(_), None) => {
+                return Ok(Some(format!("{gone} there is no checkpoint yet, so the job starts over")));
+            }
+            (Some(checkpoint), Some(name)) => format!("{} no longer has {name}", checkpoint.uri),
+            (None, _) => {
+                "there is no copy; set recovery.peerCopies or checkpoint to outlive a lost pod".into()
+            }
+        };
+        Err(Failure::new(reason::STATE_LOST, format!("{gone} {why}")))
     }
 
     /// Some of the state is gone, so a job that has finished must train again for its last checkpoint.
@@ -126,17 +142,20 @@ impl Record {
         self.ending.is_some()
     }
 
-    /// Takes in what the roster says of pods that are gone, and the step that this one has reached.
-    pub fn learn(&mut self, past: &Past, step: u64) {
-        self.past.step = self.past.step.max(past.step).max(step);
-        self.past.checkpoint = self.past.checkpoint.take().or(past.checkpoint.clone());
+    /// Takes in what the roster says of pods that are gone, and how far this one has come.
+    pub fn learn(&mut self, past: &Past, own: &Progress) {
+        self.past.step = self.past.step.max(past.step).max(own.step);
+        self.past.checkpoint =
+            self.past.checkpoint.take().or(past.checkpoint.clone()).or(own.checkpoint.clone());
         if past.restarts > self.past.restarts.saturating_add(self.owes_restart.into()) {
             (self.past.restarts, self.owes_restart) = (past.restarts, false);
         }
     }
 
     fn end(&mut self, ending: Result<(), Failure>) -> Option<String> {
-        self.ending.get_or_insert(ending);
+        if self.ending.is_none() {
+            (self.ending, self.ending_since) = (Some(ending), self.stamp);
+        }
         None
     }
 
@@ -219,6 +238,16 @@ mod tests {
             assert_eq!((left.next, replaced.next), (Next::LetPodsLeave, Next::Train(Some("lost".into()))));
             record = replaced.record;
         }
+    }
+
+    #[test]
+    fn a_job_starts_over_only_if_it_has_a_store_and_has_never_had_a_checkpoint() {
+        let mut decision = decide(&reports(&Record::default(), 3, [None, None]));
+        assert!(decision.start_afresh(Some(1)).unwrap_err().message.contains("there is no copy"));
+        decision.policy.checkpoint = Some(Default::default());
+        assert!(decision.start_afresh(Some(1)).unwrap().unwrap().ends_with("starts over"));
+        decision.record.past.checkpoint = Some("step-2".into());
+        assert!(decision.start_afresh(None).unwrap_err().message.ends_with("no longer has step-2"));
     }
 
     #[test]

@@ -11,17 +11,21 @@
 //! Its inputs are its methods, and its outputs are the phase and the messages for the launcher.
 
 pub(crate) mod decision;
+mod pace;
 mod status;
 pub(crate) mod stop;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use shardkeep_core::Clock;
+use shardkeep_core::{Clock, Config, Dtype, Offload};
 use shardkeep_pod::{Failure, Outcome, Policy, Progress, Roster, reason};
-use shardkeep_protocol::{Assignment, ToLauncher};
+use shardkeep_protocol::ToLauncher;
 
 use self::decision::{Decision, Next, Record, Report};
+use self::pace::Pace;
 use self::status::Status;
 use self::stop::{Cause, Stop};
 
@@ -35,9 +39,7 @@ pub(crate) enum Phase {
     Training {
         /// As the policy had it at the start.
         peer_copies: u32,
-        /// When the trainers last got further, once they have begun to compute.
-        last_progress: Option<Duration>,
-        has_committed: bool,
+        pace: Pace,
     },
     /// It writes a checkpoint, with no trainers.
     Saving,
@@ -70,6 +72,9 @@ pub(crate) struct State {
     roster: Option<Arc<Roster>>,
     policy: Policy,
     pub record: Record,
+    /// Whether a trainer has ever sharded a model, and made a History.
+    pub has_model: bool,
+    pub has_table: bool,
     /// The shares of checkpoints that this pod's ranks have been asked for in this attempt, and have under way.
     pub shares: (usize, usize),
     pub status: Status,
@@ -146,6 +151,30 @@ impl State {
         self.launcher = Launcher::Idle;
     }
 
+    /// One that is late, as from a trainer that has raised the job's failure, must not end a last checkpoint.
+    pub fn trainer_crashed(&mut self, failure: Failure) {
+        if matches!(self.phase, Phase::Training { .. }) {
+            self.end_attempt(Cause::Crashed(failure));
+        }
+    }
+
+    /// Every trainer has exited with success, which is none if the job's settings were never used.
+    pub fn trainers_finished(&mut self, config: &Config) {
+        let setting = match () {
+            _ if self.has_model => return self.end_attempt(Cause::Finished),
+            _ if config.precision != Dtype::Fp32 => "precision",
+            _ if config.offload != Offload::Nothing && !self.has_table => "offload",
+            _ if self.policy.checkpoint.is_some() => "checkpoint",
+            _ => return self.end_attempt(Cause::Finished),
+        };
+        let message = format!(
+            "the job sets {setting}, but its command ended without calling shardkeep.shard(), so that had no \
+             effect. Call shard(), or use shardkeep.transformers.Trainer; if the script does, see its log for \
+             why it ended"
+        );
+        self.end_attempt(Cause::Failed(Failure::new(reason::NEVER_SHARDED, message)));
+    }
+
     pub fn lose_launcher(&mut self, failure: Failure) {
         self.launcher = Launcher::Absent;
         self.end_attempt(Cause::Crashed(failure));
@@ -192,7 +221,7 @@ impl State {
     pub fn report(&mut self) -> Report {
         self.enter(Phase::Joining);
         if let Some(roster) = &self.roster {
-            self.record.learn(&roster.past, self.status.progress.step);
+            self.record.learn(&roster.past, &self.status.progress);
         }
         Report {
             stop: self.stop.take(),
@@ -205,7 +234,10 @@ impl State {
     pub fn adopt(&mut self, decision: &Decision) {
         self.record = decision.record.clone();
         match decision.next {
-            Next::Train(_) => self.enter(Phase::Restoring),
+            Next::Train(_) => {
+                self.status.alert = None;
+                self.enter(Phase::Restoring);
+            }
             Next::Again => self.stop_trainers(false),
             _ => self.enter(Phase::Saving),
         }
@@ -220,27 +252,26 @@ impl State {
 
     /// A checkpoint has been written, or is being resumed from.
     pub fn note_checkpoint(&mut self, name: String) {
-        self.record.past.checkpoint = Some(name.clone());
         (self.status.progress.checkpoint, self.status.last_saved) =
             (Some(name), (self.index == 0).then_some(self.now));
     }
 
-    /// Starts the trainers, unless the attempt is over already.
-    pub fn start_training(&mut self, assignment: Assignment, peer_copies: u32) {
+    /// Says whether to start the trainers: the attempt may be over already.
+    pub fn start_training(&mut self, peer_copies: u32) -> bool {
         if self.launcher != Launcher::Idle && !self.is_over() {
             self.end_attempt(Cause::Changed(format!("the launcher of pod {} was not ready", self.index)));
         }
-        self.enter(Phase::Training { peer_copies, last_progress: None, has_committed: false });
+        self.enter(Phase::Training { peer_copies, pace: Pace::new(self.now) });
         self.tick();
         if !self.is_over() {
             (self.launcher, self.record.owes_restart) = (Launcher::Busy, true);
-            self.tell(ToLauncher::Start(assignment));
         }
+        !self.is_over()
     }
 
     pub fn note_progress(&mut self) {
-        if let Phase::Training { last_progress, .. } = &mut self.phase {
-            *last_progress = Some(self.now);
+        if let Phase::Training { pace, .. } = &mut self.phase {
+            pace.advance(self.now);
         }
     }
 
@@ -252,10 +283,9 @@ impl State {
         // The pod's ranks may be a commit apart.
         progress.step = progress.step.max(clock.step);
         progress.skipped_steps = progress.skipped_steps.max(clock.skipped_steps);
-        self.has_unsaved = true;
-        self.note_progress();
-        if let Phase::Training { has_committed, .. } = &mut self.phase
-            && !std::mem::replace(has_committed, true)
+        (self.has_unsaved, self.status.alert) = (true, None);
+        if let Phase::Training { pace, .. } = &mut self.phase
+            && pace.commit(self.now)
         {
             self.tell(ToLauncher::Trained(self.progress()));
         }
@@ -263,8 +293,13 @@ impl State {
 
     /// Ends an attempt in which nothing has failed, if it must end. The first pod watches the policy and the time.
     pub fn tick(&mut self) {
-        let Phase::Training { peer_copies, last_progress, .. } = self.phase else { return };
-        let idle = last_progress.map_or(0, |at| self.now.saturating_sub(at).as_secs());
+        let Phase::Training { peer_copies, ref pace } = self.phase else { return };
+        let idle = pace.idle(self.now).as_secs();
+        if let Some(slowness) = pace.slowness(self.now).filter(|_| self.status.alert.is_none()) {
+            self.say(slowness.clone());
+            self.tell(ToLauncher::DumpStacks);
+            self.status.alert = Some(slowness);
+        }
         let changed = |why: &str| Cause::Changed(why.into());
         let cause = match self.policy.step_timeout_seconds.filter(|&seconds| idle >= seconds.into()) {
             _ if self.is_leaving() => changed(&format!("pod {} was told to stop", self.index)),
@@ -285,6 +320,7 @@ impl State {
         if let Some(stop) = self.stop.as_ref().filter(|stop| !stop.is_final()) {
             self.stop_trainers(matches!(stop.cause, Cause::Hung(_)));
         }
+        self.status.alert = None;
         self.enter(Phase::Joining);
     }
 
@@ -293,17 +329,51 @@ impl State {
         self.stop = None;
     }
 
-    /// `is_saved` says whether a checkpoint has all that is in memory.
-    pub fn finish_saving(&mut self, next: Next, is_saved: bool) {
-        self.has_unsaved &= !is_saved;
-        match next {
-            Next::End(ending) => self.end(ending.err()),
-            Next::Suspend if is_saved => {
+    /// `saved` says why no checkpoint has all that is in memory, if none has.
+    pub fn finish_saving(&mut self, decision: &Decision, saved: Result<(), String>) {
+        self.has_unsaved &= saved.is_err();
+        let error = saved.as_ref().err().filter(|_| decision.policy.checkpoint.is_some());
+        let step = self.status.progress.step;
+        match (decision.next.clone(), error) {
+            (Next::End(ending), None) => self.end(ending.err()),
+            (Next::End(Err(mut failure)), Some(error))
+                if decision.time_left().is_zero() || self.is_leaving() =>
+            {
+                failure.message += &format!("\nThe checkpoint of step {step} could not be written: {error}");
+                self.end(Some(failure));
+            }
+            (Next::End(Ok(())), Some(error)) if decision.time_left().is_zero() => {
+                let message = format!(
+                    "every rank finished, but the checkpoint of step {step} could not be written within \
+                     checkpoint.retrySeconds: {error}"
+                );
+                self.end(Some(Failure::new(reason::CHECKPOINT_FAILED, message)));
+            }
+            (Next::End(_) | Next::LetPodsLeave, _) if self.is_leaving() => {
+                self.end(self.interruption.clone())
+            }
+            (Next::End(ending), Some(error)) => {
+                let how = ending
+                    .map_or_else(|failure| format!("failed ({})", failure.reason), |()| "finished".into());
+                let alert = format!(
+                    "the job has {how}, but its checkpoint of step {step} cannot be written. Mend the store: it is \
+                     tried again for up to {} min",
+                    decision.time_left().as_secs().div_ceil(60)
+                );
+                if self.status.alert.replace(alert.clone()).is_none() {
+                    self.say(format!("{alert}. The error is: {error}"));
+                }
+            }
+            (Next::Suspend, _) if saved.is_ok() => {
                 self.end(Some(Failure::new(reason::STOPPED, "the job's state is in its checkpoint")));
             }
-            Next::LetPodsLeave if self.is_leaving() => self.end(self.interruption.clone()),
-            _ => self.enter(Phase::Joining),
+            _ => {}
         }
+        self.rejoin();
+    }
+
+    pub fn rejoin(&mut self) {
+        self.enter(Phase::Joining);
     }
 
     fn stop_trainers(&mut self, dumps_stacks: bool) {

@@ -16,6 +16,8 @@ pub(crate) struct Status {
     pub last_step: Option<Duration>,
     pub step_time: Option<Duration>,
     pub last_saved: Option<Duration>,
+    /// What holds the job up. It is shown at once, in place of any wait.
+    pub alert: Option<String>,
     waiting: BTreeMap<Rank, (Duration, String)>,
 }
 
@@ -24,7 +26,7 @@ impl Status {
         let notable = self.waiting.values().find(|(since, _)| now >= *since + NOTABLE_WAIT);
         Progress {
             state_bytes: self.stats.values().map(|stats| stats.state_bytes).sum(),
-            waiting: notable.map(|(_, why)| why.clone()),
+            waiting: self.alert.as_ref().or(notable.map(|(_, why)| why)).cloned(),
             ..self.progress.clone()
         }
     }
