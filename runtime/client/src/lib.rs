@@ -1,70 +1,45 @@
 //! A trainer's end of the protocol. It knows nothing of Python or PyTorch.
 
+mod error;
 mod fences;
+mod gpu;
 mod session;
 
 use std::collections::BTreeMap;
-use std::io;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::thread;
+use std::time::Duration;
 
+pub use error::{Error, Interruption, Result, Waiter, unexpected};
 use shardkeep_core::{
-    Answer, Call, ChunkId, Clock, IdSet, LoopState, Outbox, PUSHES, Place, Request, SlabId, Slot, Started,
-    TensorId,
+    Answer, Borrowed, Borrower, Call, ChunkId, Clock, Extent, IdSet, LoopState, Outbox, PUSHES, Place,
+    Request, SlabId, Slot, Started, TensorId,
 };
 use shardkeep_device::cpu::{self, PinTable};
-use shardkeep_device::cuda::{Context, Memory, StreamHandle, Vram};
+use shardkeep_device::cuda::{Memory, StreamHandle, Vram};
 use shardkeep_protocol::{Connection, FromTrainer, Hello, Recorded, ToTrainer};
 
 use self::fences::{Deferred, Fences};
+use self::gpu::Gpu;
 use self::session::Session;
 
-/// As long as PyTorch gives its own NCCL calls. A peer that has died is noticed sooner, by the sidecars.
-const NCCL_DEADLINE: Duration = Duration::from_secs(600);
-
-/// How long a wait for the GPU spins before it looks for a signal.
-const SPIN_TIME: Duration = Duration::from_millis(50);
-
-/// Why a call failed.
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    /// The job has failed, or the call makes no sense.
-    #[error("{0}")]
-    Failed(String),
-    /// The driver or the system refused something.
-    #[error(transparent)]
-    Io(#[from] io::Error),
-    /// The [`Waiter`] gave up.
-    #[error(transparent)]
-    Interrupted(Interruption),
-}
-
-/// The result of a call.
-pub type Result<T> = std::result::Result<T, Error>;
-
-/// Whatever ends a wait early, such as Ctrl-C.
-pub type Interruption = Box<dyn std::error::Error + Send + Sync>;
-
-/// Makes one attempt, which blocks for a moment and says whether the wait is over. If it is not, this may end it.
-pub type Waiter = fn(&mut (dyn FnMut() -> bool + Send)) -> std::result::Result<(), Interruption>;
+/// How long a wait for a fence sleeps between polls.
+const POLL_INTERVAL: Duration = Duration::from_micros(50);
 
 /// The one client of a rank.
 pub struct Client {
     session: Session,
     table: PinTable,
+    borrower: Borrower,
     outbox: Outbox,
     fences: Fences,
-    gpu: Option<Context>,
-    nccl: Option<(Arc<Connection>, JoinHandle<()>)>,
+    gpu: Option<Gpu>,
     slabs: BTreeMap<SlabId, Arc<Memory>>,
     clock: Clock,
     /// As the sidecar has it.
     loop_state: LoopState,
-    /// What the sidecar last heard was in use. Runs of operators on one chunk cost it one message.
-    last_used: Vec<ChunkId>,
 }
 
 impl Client {
@@ -80,24 +55,16 @@ impl Client {
             other => return Err(unexpected(&other)),
         };
         let table = PinTable::open(&session.receive_fd()?)?;
-        let gpu = has_gpu.then(|| Context::open(local_rank)).transpose()?;
-        let start_nccl = |gpu| {
-            let connection = Arc::new(open(Hello::Nccl(local_rank))?);
-            let sidecar = connection.clone();
-            let serve = move || shardkeep_collective::nccl::serve(&sidecar, gpu, NCCL_DEADLINE);
-            Ok::<_, Error>((connection, thread::Builder::new().name("shardkeep-nccl".into()).spawn(serve)?))
-        };
         Ok(Self {
             session,
             table,
+            borrower: Borrower::default(),
             outbox: Outbox::default(),
-            fences: Fences::new(gpu),
-            gpu,
-            nccl: gpu.map(start_nccl).transpose()?,
+            fences: Fences::default(),
+            gpu: has_gpu.then(|| Gpu::open(local_rank, open(Hello::Nccl(local_rank))?)).transpose()?,
             slabs: BTreeMap::new(),
             clock,
             loop_state: LoopState::default(),
-            last_used: Vec::new(),
         })
     }
 
@@ -112,77 +79,97 @@ impl Client {
             return Ok(memory.clone());
         }
         self.session.send(&FromTrainer::Map(slab))?;
-        let memory = match (self.session.receive()?, self.gpu) {
+        let memory = match (self.session.receive()?, &self.gpu) {
             (ToTrainer::HostSlab, _) => {
-                Memory::Host(Arc::new(cpu::Memory::open(&self.session.receive_fd()?)?))
+                let memory = cpu::Memory::open(&self.session.receive_fd()?)?;
+                // Locking a slab that lasts for one commit would cost more than it saves.
+                self.gpu
+                    .iter()
+                    .filter(|_| slab != PUSHES)
+                    .try_for_each(|gpu| gpu.context.page_lock(&memory))?;
+                Memory::Host(Arc::new(memory))
             }
             (ToTrainer::GpuSlab(bytes), Some(gpu)) => {
-                Memory::Gpu(Vram::open(gpu, self.session.receive_fd()?, bytes)?)
+                Memory::Gpu(Vram::open(gpu.context, self.session.receive_fd()?, bytes)?)
             }
             (other, _) => return Err(unexpected(&other)),
         };
         Ok(self.slabs.entry(slab).or_insert(Arc::new(memory)).clone())
     }
 
-    /// Pins the chunks. If they are all gathered, that waits for neither the sidecar nor the GPU.
-    pub fn borrow(&mut self, chunks: &[ChunkId]) -> Result<Vec<Place>> {
+    /// Pins the chunks, for kernels on `stream`. If they are all in the cache, that needs no answer from the sidecar.
+    pub fn borrow(&mut self, chunks: &[ChunkId], stream: StreamHandle) -> Result<Vec<Place>> {
+        self.gpu.iter().try_for_each(|gpu| gpu.refuse_capture(stream))?;
         let places = loop {
-            if let Some(places) = self.pin_all(chunks) {
-                if chunks != self.last_used {
-                    self.session.tell(Request::Use(chunks.to_vec()))?;
+            match self.borrower.borrow(chunks, self.table.pins()) {
+                Borrowed::Hit(places, news) => {
+                    news.map_or(Ok(()), |news| self.session.tell(news))?;
+                    break places;
                 }
-                break places;
-            }
-            // Asked now, the sidecar would find the blocks of queued kernels pinned, and allocate another.
-            if !self.await_fence()? {
-                match self.session.ask(Request::Need(chunks.to_vec()))? {
-                    Answer::Lent(places) => break places,
-                    other => return Err(unexpected(&other)),
+                // Asked now, the sidecar would find the blocks behind a fence pinned, and allocate another.
+                Borrowed::Miss(_) if self.await_fence()? => {}
+                Borrowed::Miss(need) => {
+                    self.borrower.used(chunks);
+                    match self.session.ask(need)? {
+                        Answer::Lent(places) => break places,
+                        other => return Err(unexpected(&other)),
+                    }
                 }
             }
         };
-        self.last_used = chunks.to_vec();
+        if let Some(gpu) = &mut self.gpu {
+            let blocks =
+                chunks.iter().zip(&places).map(|(&chunk, &place)| self.borrower.extent(chunk, place));
+            gpu.before_reading(chunks, &Vec::from_iter(blocks), stream)?;
+        }
         Ok(places)
     }
 
-    /// Unpins the chunks once the kernels that `stream` has now are done.
+    /// Unpins the chunks, whose last kernels are in `stream`.
     pub fn release(&mut self, chunks: Vec<ChunkId>, stream: StreamHandle) -> Result<()> {
-        self.fences.after(stream, Some(Deferred::Unpin(chunks)))?;
-        self.run_due()
+        self.gpu.iter().try_for_each(|gpu| gpu.after_reading(&chunks, stream))?;
+        self.defer(Deferred::Unpin(chunks))
     }
 
-    /// Where the gradient of `tensor` goes.
-    pub fn gradient_slot(&mut self, tensor: TensorId) -> Result<Slot> {
-        if let Some(slot) = self.outbox.slot(tensor) {
-            return Ok(slot);
-        }
-        let chunk = self.outbox.chunk_of(tensor).ok_or_else(|| Error::Failed("no such tensor".into()))?;
-        self.outbox.make_room().into_iter().for_each(|offer| self.fences.last(Deferred::Offer(offer)));
-        self.run_due()?;
-        // One offer may lag, so that the GPU has work meanwhile. Each further one would take another buffer.
-        while !self.may_open(chunk) && self.await_fence()? {}
-        match self.session.ask(Request::Open(chunk))? {
-            Answer::Lent(places) if places.len() == 1 => {
-                self.outbox.opened(chunk, places[0]);
-                Ok(Slot { place: places[0], occupied: false })
-            }
-            other => Err(unexpected(&other)),
-        }
+    /// Says that `stream` may now be waiting for other ranks, in a collective of the script's own.
+    pub fn fence(&mut self, stream: StreamHandle) -> Result<()> {
+        let event = self.gpu.as_ref().map(|gpu| gpu.streams.record(stream)).transpose()?;
+        event.map_or(Ok(()), |event| self.defer(Deferred::Fence(event)))
     }
 
-    /// The gradient of `tensor` is in its slot once the kernels that `stream` has now are done.
+    /// Where kernels on `stream` put the gradient of `tensor`.
+    pub fn gradient_slot(&mut self, tensor: TensorId, stream: StreamHandle) -> Result<Slot> {
+        self.gpu.iter().try_for_each(|gpu| gpu.refuse_capture(stream))?;
+        let slot = self.outbox.slot(tensor).map_or_else(|| self.open_buffer(tensor), Ok)?;
+        if let Some(gpu) = &self.gpu {
+            gpu.streams.before_operator(stream, self.buffer_of(tensor).as_slice())?;
+        }
+        Ok(slot)
+    }
+
+    /// The kernels that put the gradient of `tensor` in its slot are in `stream`.
     pub fn gradient_written(&mut self, tensor: TensorId, stream: StreamHandle) -> Result<()> {
-        self.fences.after(stream, self.outbox.written(tensor).map(Deferred::Offer))?;
-        self.run_due()
+        if let Some(gpu) = &self.gpu {
+            gpu.streams.after_operator(stream, self.buffer_of(tensor).as_slice())?;
+        }
+        self.outbox.written(tensor).map_or(Ok(()), |offer| self.defer(Deferred::Offer(offer)))
     }
 
     /// Offers every gradient that is still here, and releases every block.
     pub fn flush(&mut self) -> Result<()> {
         while let Some(offer) = self.outbox.flush() {
-            self.fences.last(Deferred::Offer(offer));
+            self.defer(Deferred::Offer(offer))?;
         }
         while self.await_fence()? {}
         Ok(())
+    }
+
+    /// The same, after which `stream` waits for the reduces. The script's next collective then overlaps none.
+    pub fn end_backward(&mut self, stream: StreamHandle) -> Result<()> {
+        self.flush()?;
+        let Some(gpu) = &self.gpu else { return Ok(()) };
+        self.session.ask(Request::AwaitReduces)?;
+        Ok(gpu.streams.join(stream)?)
     }
 
     /// Drops the gradients that these tensors have so far.
@@ -195,11 +182,20 @@ impl Client {
     pub fn meet(&mut self, call: Call, started: Vec<Started>) -> Result<Answer> {
         // A backward pass that raised has not flushed.
         self.flush()?;
-        self.last_used.clear();
+        self.borrower.used(&[]);
+        let room =
+            self.gpu.as_mut().filter(|_| matches!(call, Call::Step(_))).and_then(|gpu| gpu.room_bytes.take());
+        room.map_or(Ok(()), |bytes| self.session.tell(Request::Room(bytes)))?;
         self.slabs.remove(&PUSHES);
         let answer = self.session.ask(Request::Meet(call, started))?;
         match &answer {
-            Answer::Registered(positions) => self.outbox.register(positions),
+            Answer::Registered(positions) => {
+                self.borrower.register(positions);
+                self.outbox.register(positions);
+                if let Some(gpu) = &mut self.gpu {
+                    gpu.room_bytes = Some(gpu.context.free_bytes()?);
+                }
+            }
             Answer::Stepped(clock) => self.clock = *clock,
             _ => {}
         }
@@ -264,21 +260,32 @@ impl Client {
 
     /// Call it before the process exits. Other ranks may count on its NCCL thread until they have been told.
     pub fn leave(&mut self) -> Result<()> {
-        let Some((connection, thread)) = self.nccl.take() else { return Ok(()) };
+        let Some((connection, thread)) = self.gpu.as_mut().and_then(|gpu| gpu.thread.take()) else {
+            return Ok(());
+        };
         let told = self.session.ask(Request::Leave);
         connection.close();
-        _ = thread.join();
-        told.map(drop)
+        // Had the attempt ended first, the thread would wait to be killed.
+        told.map(|_| _ = thread.join())
     }
 
-    fn pin_all(&self, chunks: &[ChunkId]) -> Option<Vec<Place>> {
-        let pins = self.table.pins();
-        let places: Vec<_> = chunks.iter().map_while(|&chunk| pins.pin(chunk)).collect();
-        if places.len() < chunks.len() {
-            chunks[..places.len()].iter().for_each(|&chunk| pins.unpin(chunk));
-            return None;
+    fn open_buffer(&mut self, tensor: TensorId) -> Result<Slot> {
+        let chunk = self.outbox.chunk_of(tensor).ok_or_else(|| Error::Failed("no such tensor".into()))?;
+        self.outbox.make_room().map_or(Ok(()), |offer| self.defer(Deferred::Offer(offer)))?;
+        // One offer may wait behind a fence, so that the GPU has work meanwhile. Each further one takes another buffer.
+        while !self.may_open(chunk) && self.await_fence()? {}
+        self.gpu.iter_mut().try_for_each(Gpu::measure_room)?;
+        match self.session.ask(Request::Open(chunk))? {
+            Answer::Lent(places) if places.len() == 1 => {
+                self.outbox.opened(chunk, places[0]);
+                Ok(Slot { place: places[0], occupied: false })
+            }
+            other => Err(unexpected(&other)),
         }
-        Some(places)
+    }
+
+    fn buffer_of(&self, tensor: TensorId) -> Option<Extent> {
+        Some(self.borrower.extent(self.outbox.chunk_of(tensor)?, self.outbox.slot(tensor)?.place))
     }
 
     fn may_open(&self, chunk: ChunkId) -> bool {
@@ -289,29 +296,31 @@ impl Client {
         lagging.next() != Some(chunk) && lagging.next().is_none()
     }
 
-    /// Waits for the oldest event and does what is then due, unless nothing is put off.
+    /// Waits for the oldest fence and does what is then due, unless nothing is put off.
     fn await_fence(&mut self) -> Result<bool> {
         if self.fences.actions().next().is_none() {
             return Ok(false);
         }
         let fences = &self.fences;
         self.session.wait_until(|| {
-            let start = Instant::now();
-            while !fences.is_due()? && start.elapsed() < SPIN_TIME {
-                thread::yield_now();
-            }
-            fences.is_due()
+            fences.is_due().inspect(|&is_due| thread::sleep(POLL_INTERVAL * u32::from(!is_due)))
         })?;
         self.run_due().map(|()| true)
+    }
+
+    fn defer(&mut self, deferred: Deferred) -> Result<()> {
+        self.fences.push(deferred);
+        self.run_due()
     }
 
     fn run_due(&mut self) -> Result<()> {
         let mut has_freed = false;
         while let Some(action) = self.fences.pop_due()? {
             match action {
+                Deferred::Fence(_) => {}
                 Deferred::Offer(offer) => self.session.tell(offer)?,
                 Deferred::Unpin(chunks) => {
-                    has_freed |= chunks != self.last_used;
+                    has_freed |= !self.borrower.is_current(&chunks);
                     chunks.into_iter().for_each(|chunk| self.table.pins().unpin(chunk));
                 }
             }
@@ -326,9 +335,4 @@ pub fn dial(socket: &Path, hello: Hello) -> Result<Connection> {
     let connection = UnixStream::connect(socket).and_then(|stream| Connection::open(stream, hello));
     connection
         .map_err(|error| Error::Failed(format!("cannot reach the sidecar at {}: {error}", socket.display())))
-}
-
-/// The error for an answer of the wrong kind.
-pub fn unexpected(message: &impl std::fmt::Debug) -> Error {
-    Error::Failed(format!("the sidecar answered out of turn with {message:?}; this is a bug in shardkeep"))
 }

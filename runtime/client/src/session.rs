@@ -7,7 +7,7 @@ use std::time::Duration;
 use shardkeep_core::{Answer, Call, Lane, Request, Span};
 use shardkeep_protocol::{Connection, FromTrainer, Recorder, ToTrainer};
 
-use crate::{Error, Result, Waiter, unexpected};
+use crate::error::{Error, Result, Waiter, unexpected};
 
 /// A signal that went to another thread does not interrupt this one's wait.
 const SIGNAL_CHECK_INTERVAL: Duration = Duration::from_millis(200);
@@ -91,6 +91,7 @@ fn describe(request: &Request) -> Span {
     let (name, chunk) = match request {
         Request::Need(chunks) => ("weights", chunks.first().copied()),
         Request::Open(chunk) => ("gradient buffer", Some(*chunk)),
+        Request::AwaitReduces => ("gradient buffer", None),
         Request::Meet(Call::Clip { .. }, _) => ("clip", None),
         Request::Meet(Call::Step(_), _) => ("step", None),
         Request::Meet(..) => ("meeting", None),

@@ -17,7 +17,7 @@ use shardkeep_protocol::frame::{self, MAX_HELLO_BYTES};
 const NAME: [u8; 4] = *b"shkr";
 
 /// Rises with any change to what sidecars tell each other.
-const VERSION: u32 = 4;
+const VERSION: u32 = 5;
 
 type Nonce = [u8; 32];
 

@@ -6,7 +6,7 @@ use std::net::{Shutdown, TcpStream};
 use std::sync::{Arc, mpsc};
 use std::thread;
 
-use shardkeep_core::{CollectiveOp, Exchange, Incoming, Outgoing, Rank};
+use shardkeep_core::{Exchange, Incoming, Outgoing, Rank};
 use shardkeep_device::cpu::{Cpu, Memory};
 use shardkeep_device::{Array, Device};
 
@@ -121,12 +121,6 @@ impl HostCollective {
 }
 
 impl Collective<Cpu> for HostCollective {
-    fn collective(&mut self, op: &CollectiveOp<Array<Memory>>) -> Result<(), Error> {
-        let array = &op.array;
-        let exchanges = op.exchanges(array.dtype, array.range.len(), |range| array.slice(range));
-        exchanges.iter().try_for_each(|exchange| self.exchange(exchange))
-    }
-
     fn exchange(&mut self, exchange: &Exchange<Array<Memory>>) -> Result<(), Error> {
         let (lender, loans) = mpsc::channel();
         let mut remote = Vec::new();

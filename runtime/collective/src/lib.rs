@@ -8,12 +8,14 @@ mod host;
 pub mod nccl;
 mod rendezvous;
 
+use std::collections::BTreeMap;
 use std::io;
+use std::sync::Arc;
 
 pub use handshake::{Channel, LinkId};
 pub use host::{HostCollective, Link};
 pub use rendezvous::{Lobby, Wanted};
-use shardkeep_core::{CollectiveOp, Exchange, Rank};
+use shardkeep_core::{Buffer, Exchange, Launch, Rank};
 use shardkeep_device::{Array, Device, cpu};
 
 /// Moves elements between the memories of ranks.
@@ -21,8 +23,19 @@ pub trait Collective<D: Device>: Send + 'static {
     /// Carries out this rank's share of an exchange. On return its sources may be changed and its targets read.
     fn exchange(&mut self, exchange: &Exchange<Array<cpu::Memory>>) -> Result<(), Error>;
 
-    /// The same for a movement of a whole group, in memory that the device shares.
-    fn collective(&mut self, op: &CollectiveOp<Array<D::Memory>>) -> Result<(), Error>;
+    /// Has the trainer queue `launches` on its GPU, where it maps some of `buffers`. Returns what they measured.
+    fn launch(
+        &mut self,
+        _launches: Vec<Launch>,
+        _buffers: &BTreeMap<Buffer, Arc<D::Memory>>,
+    ) -> Result<Vec<f64>, Error> {
+        Err(io::Error::other("only a GPU takes launches").into())
+    }
+
+    /// Fails if a launch has failed since it was queued.
+    fn check(&mut self) -> Result<(), Error> {
+        Ok(())
+    }
 }
 
 /// Why an exchange failed. The collective is of no further use.

@@ -1,4 +1,4 @@
-//! Movements of a whole group, on both devices. On CUDA each rank has a trainer's thread that launches NCCL.
+//! Movements of a whole group on GPUs. Each rank has a trainer's thread that launches NCCL.
 #![cfg(test)]
 
 use std::collections::BTreeMap;
@@ -7,9 +7,9 @@ use std::sync::{Arc, Barrier, mpsc};
 use std::thread;
 use std::time::Duration;
 
-use shardkeep_collective::nccl::{self, NcclCollective};
+use shardkeep_collective::nccl::{self, NcclCollective, Streams};
 use shardkeep_collective::{Collective, Error, HostCollective, Link};
-use shardkeep_core::{CollectiveOp, Dtype, IoPool, Pattern, Rank};
+use shardkeep_core::{Buffer, CollectiveOp, Dtype, IoPool, Launch, Pattern, Rank, Region};
 use shardkeep_device::cpu::{self, Cpu};
 use shardkeep_device::cuda::Cuda;
 use shardkeep_device::{Array, Device};
@@ -38,30 +38,44 @@ struct Gpu {
     cuda: Cuda,
     nccl: NcclCollective,
     trainers: mpsc::Sender<Arc<Connection>>,
-    /// All that NCCL has been given, which must stay.
-    arrays: Vec<Array<<Cuda as Device>::Memory>>,
+    rank: Rank,
 }
 
 impl Gpu {
     fn new(rank: Rank, host: HostCollective) -> Self {
         let (trainers, threads) = mpsc::channel();
         let cuda = Cuda::open(rank, IoPool { size: 1, wanted_buffer_bytes: 0 }).unwrap();
-        Self { cuda, nccl: NcclCollective::new(host, threads), trainers, arrays: Vec::new() }
+        Self { cuda, nccl: NcclCollective::new(host, threads), trainers, rank }
     }
 
     /// Returns the trainer's end.
     fn attach_trainer(&self, deadline: Duration) -> Arc<Connection> {
-        let ((ours, theirs), context) = (UnixStream::pair().unwrap(), self.cuda.context());
+        let (ours, theirs) = UnixStream::pair().unwrap();
+        let gpu = Cuda::open(self.rank, IoPool { size: 0, wanted_buffer_bytes: 0 }).unwrap();
         let sidecar = thread::spawn(move || Connection::accept(ours).unwrap().0);
         let trainer = Arc::new(Connection::open(theirs, Hello::Nccl(0)).unwrap());
         self.trainers.send(Arc::new(sidecar.join().unwrap())).unwrap();
         let connection = trainer.clone();
-        thread::spawn(move || nccl::serve(&connection, context, deadline));
+        thread::spawn(move || nccl::serve(&connection, &gpu, &Streams::new(gpu.context()), deadline));
         trainer
     }
 
-    fn run(&mut self, op: CollectiveOp<(Dtype, usize)>) -> Result<Vec<f32>, Error> {
-        run(&self.cuda, &mut self.nccl, op, &mut self.arrays)
+    /// What the array holds afterwards.
+    fn run(&mut self, op: CollectiveOp) -> Result<Vec<f32>, Error> {
+        let (cuda, Region { buffer, dtype, range }) = (&self.cuda, op.array.clone());
+        let len = range.len();
+        let host =
+            Array { memory: Arc::new(cpu::Memory::private(4 * len)?), dtype: Dtype::Fp32, range: 0..len };
+        let bytes: Vec<_> = (0..len).flat_map(|at| value(op.member, at).to_ne_bytes()).collect();
+        host.write()?.copy_from_slice(&bytes);
+        let array = Array { memory: Arc::new(cuda.share(4 * range.end)?.0), dtype, range };
+        let adopted = host.within(cuda.adopt(host.memory.clone()));
+        cuda.combine(&array, &adopted, 0.0)?;
+        let launches =
+            [Launch::Join(op.ranks.clone(), op.member), Launch::Collective(op), Launch::Drain(Vec::new())];
+        self.nccl.launch(launches.into(), &[(buffer, array.memory.clone())].into())?;
+        cuda.combine(&adopted, &array, 0.0)?;
+        Ok(host.read()?.as_chunks().0.iter().map(|&bytes| f32::from_ne_bytes(bytes)).collect())
     }
 }
 
@@ -70,40 +84,15 @@ fn value(member: usize, at: usize) -> f32 {
     (at % 11 + 10 * member) as f32
 }
 
-fn operation(
-    pattern: Pattern,
-    member: usize,
-    owner: Option<usize>,
-    dtype: Dtype,
-) -> CollectiveOp<(Dtype, usize)> {
-    CollectiveOp { pattern, ranks: (0..RANKS).collect(), member, owner, array: (dtype, RANKS * PART) }
+fn array(dtype: Dtype, len: usize) -> Region {
+    Region { buffer: Buffer::Slab(3), dtype, range: 32..32 + len }
 }
 
-/// What the array holds afterwards.
-fn run<D: Device>(
-    device: &D,
-    collective: &mut impl Collective<D>,
-    op: CollectiveOp<(Dtype, usize)>,
-    kept: &mut Vec<Array<D::Memory>>,
-) -> Result<Vec<f32>, Error> {
-    let (dtype, len) = op.array;
-    let host = Array { memory: Arc::new(cpu::Memory::private(4 * len)?), dtype: Dtype::Fp32, range: 0..len };
-    let bytes: Vec<_> = (0..len).flat_map(|at| value(op.member, at).to_ne_bytes()).collect();
-    host.write()?.copy_from_slice(&bytes);
-    let array = Array { memory: Arc::new(device.share(8 * len)?.0), dtype, range: 32..32 + len };
-    let adopted = host.within(device.adopt(host.memory.clone()));
-    kept.push(array.clone());
-    device.combine(&array, &adopted, 0.0)?;
-    device.finish()?;
-    collective.collective(&op.of(array.clone()))?;
-    device.combine(&adopted, &array, 0.0)?;
-    Ok(host.read()?.as_chunks().0.iter().map(|&bytes| f32::from_ne_bytes(bytes)).collect())
+fn operation(pattern: Pattern, member: usize, owner: Option<usize>, dtype: Dtype) -> CollectiveOp {
+    CollectiveOp { pattern, ranks: (0..RANKS).collect(), member, owner, array: array(dtype, RANKS * PART) }
 }
 
-fn check_every_pattern(
-    member: usize,
-    mut run: impl FnMut(CollectiveOp<(Dtype, usize)>) -> Result<Vec<f32>, Error>,
-) {
+fn check_every_pattern(member: usize, mut run: impl FnMut(CollectiveOp) -> Result<Vec<f32>, Error>) {
     let sum = |at| (0..RANKS).map(|member| value(member, at)).sum::<f32>();
     for dtype in [Dtype::Fp32, Dtype::Bf16, Dtype::Fp16] {
         for owner in [None, Some(1)] {
@@ -117,16 +106,9 @@ fn check_every_pattern(
             );
         }
         let uneven =
-            CollectiveOp { array: (dtype, 41), ..operation(Pattern::AllReduce, member, None, dtype) };
+            CollectiveOp { array: array(dtype, 41), ..operation(Pattern::AllReduce, member, None, dtype) };
         assert_eq!(run(uneven).unwrap(), (0..41).map(sum).collect::<Vec<_>>());
     }
-}
-
-#[test]
-fn every_pattern_on_the_cpu() {
-    on_ranks(|rank, mut host| {
-        check_every_pattern(rank, |op| run(&Cpu::default(), &mut host, op, &mut Vec::new()))
-    });
 }
 
 #[test]
@@ -146,8 +128,8 @@ fn a_mismatch_hangs_until_the_deadline_and_the_next_trainers_get_new_communicato
         let (mut gpu, usual) = (Gpu::new(rank, host), operation(Pattern::Gather, rank, None, Dtype::Bf16));
         for odd in [
             CollectiveOp { pattern: Pattern::Reduce, ..usual.clone() },
-            CollectiveOp { array: (Dtype::Bf16, 2 * RANKS * PART), ..usual.clone() },
-            CollectiveOp { array: (Dtype::Fp16, RANKS * PART), ..usual.clone() },
+            CollectiveOp { array: array(Dtype::Bf16, 2 * RANKS * PART), ..usual.clone() },
+            CollectiveOp { array: array(Dtype::Fp16, RANKS * PART), ..usual.clone() },
         ] {
             gpu.attach_trainer(Duration::from_secs(1));
             gpu.run(usual.clone()).unwrap();
@@ -182,7 +164,7 @@ fn a_peer_that_never_comes_ends_at_the_deadline() {
         gpu.attach_trainer(Duration::from_millis(50));
         // The first member relays the id, and the others take it for a group that never forms.
         let ranks = if rank == 0 { vec![0, 1, 2] } else { vec![0, 1, 2, 3, 4, 5] };
-        let error = gpu.run(CollectiveOp { ranks, ..gather }).unwrap_err();
+        let error = gpu.run(CollectiveOp { ranks: ranks.into(), ..gather }).unwrap_err();
         all_done.wait();
         error.to_string()
     });

@@ -15,6 +15,7 @@
 //!   takes every rank. Each of these becomes an *order*, and all members carry out the same orders in turn.
 //! - A rank may *hold* a copy of another member's part, and *guard* its loop state; that member is its *primary*.
 
+mod client;
 mod error;
 mod job;
 mod layout;
@@ -28,6 +29,9 @@ mod set;
 mod update;
 mod work;
 
+pub use client::borrower::{Borrowed, Borrower};
+pub use client::hazards::{Extent, Hazards};
+pub use client::outbox::{Outbox, Slot};
 pub use error::Error;
 pub use job::config::{Config, Dtype, IoPool, Layout, Offload, Sizes, Tier};
 pub use job::grid::{Axis, Grid, Role};
@@ -48,8 +52,8 @@ pub use request::{
 };
 pub use set::IdSet;
 pub use update::optimizer::{Adam, Group, Rule, Sgd, Step};
-pub use update::outbox::{Outbox, Slot};
 pub use work::collective::{CollectiveOp, Pattern};
+pub use work::launch::Launch;
 pub use work::span::{Lane, Span, Traffic};
 pub use work::{Buffer, Combine, Exchange, Field, Incoming, Outgoing, Region, Rows, Update, Use, Work};
 

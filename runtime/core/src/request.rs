@@ -96,6 +96,10 @@ pub enum Request {
     Open(ChunkId),
     /// Gives that buffer back, holding the gradients of these tensors.
     Offer(ChunkId, IdSet),
+    /// Waits until every offer is in a reduce that is queued on the GPU. Answered by [`Answer::Done`].
+    AwaitReduces,
+    /// So many bytes of the GPU are free, now that the trainer's activations have taken theirs.
+    Room(usize),
     /// `zero_grad()` was called on these tensors after a backward pass.
     Discard(IdSet),
     /// Fills the window. Answered by [`Answer::Read`].

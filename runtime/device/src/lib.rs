@@ -106,7 +106,7 @@ pub trait Device: Clone + Send + 'static {
     /// Zeroed memory that only this process can reach.
     fn allocate(&self, bytes: usize) -> io::Result<Self::Memory>;
 
-    /// Zeroed memory, and a descriptor through which a trainer can map it.
+    /// Memory that may hold anything, and a descriptor through which a trainer can map it. It takes no kernel.
     fn share(&self, bytes: usize) -> io::Result<(Self::Memory, OwnedFd)>;
 
     /// Zeroed memory that a GPU can [export](cuda::Vram::export) to a trainer. Small buffers share pages.

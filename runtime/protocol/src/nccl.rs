@@ -1,9 +1,8 @@
 //! What a sidecar has the NCCL thread of a trainer do. Each [`Command`] gets one [`Reply`].
 
-use std::ops::Range;
-
 use serde::{Deserialize, Serialize};
-use shardkeep_core::{CollectiveOp, Dtype, Rank};
+use shardkeep_core::{Buffer, Launch, Rank};
+use shardkeep_device::cuda::Export;
 
 /// A command.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -19,22 +18,22 @@ pub enum Command {
         /// What its first member has minted.
         id: Vec<u8>,
     },
-    /// Maps so many bytes of the GPU under this key. Their file descriptor follows.
-    Map(usize, usize),
-    /// Runs a collective, and replies when it has ended.
-    Run(CollectiveOp<Extent>),
+    /// Maps a buffer of the GPU. Its file descriptor follows.
+    Map(Buffer, Export),
+    /// Lets go of buffers that the sidecar has freed.
+    Unmap(Vec<Buffer>),
+    /// Queues these on the GPU, and replies without waiting for it unless one of them does.
+    Launch(Vec<Launch>),
 }
 
-/// Elements in memory that has been mapped.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Extent {
-    /// The memory.
-    pub key: usize,
-    /// Their type.
-    pub dtype: Dtype,
-    /// Which bytes of it.
-    pub bytes: Range<usize>,
+/// What a command has given.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Output {
+    /// The id that was minted.
+    pub id: Vec<u8>,
+    /// What was measured.
+    pub measured: Vec<f64>,
 }
 
-/// An id or nothing; or why it failed, after which every communicator is aborted.
-pub type Reply = Result<Vec<u8>, String>;
+/// A failure is the thread's last message. It comes unasked if a call fails after it was queued.
+pub type Reply = Result<Output, String>;

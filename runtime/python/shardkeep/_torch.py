@@ -32,8 +32,9 @@ PATCHED: dict[str, tuple[Any, str]] = {
     "flatten": (nn.RNNBase, "flatten_parameters"),
     # Only inside `empty_weights`.
     "new_parameter": (nn.Parameter, "__new__"),
-    # Only inside `profile`.
+    # On GPUs, to see a stream fall behind other ranks; and inside `profile`.
     "wait": (dist.Work, "wait"),
+    # Only inside `profile`.
     "new_group": (c10d, "_register_pg_in_world"),
 }
 

@@ -65,8 +65,12 @@ impl Client {
         Ok((addresses.start, addresses.len(), is_on_gpu))
     }
 
-    fn borrow(&self, py: Python<'_>, chunks: Vec<ChunkId>) -> PyResult<Vec<Address>> {
-        Ok(self.with(py, |client| client.borrow(&chunks))?.into_iter().map(address).collect())
+    fn borrow(&self, py: Python<'_>, chunks: Vec<ChunkId>, stream: usize) -> PyResult<Vec<Address>> {
+        Ok(self
+            .with(py, |client| client.borrow(&chunks, StreamHandle(stream)))?
+            .into_iter()
+            .map(address)
+            .collect())
     }
 
     fn release(&self, py: Python<'_>, chunks: Vec<ChunkId>, stream: usize) -> PyResult<()> {
@@ -74,8 +78,9 @@ impl Client {
     }
 
     /// The gradient buffer of the tensor's chunk, and whether the tensor already has a gradient in it.
-    fn gradient_slot(&self, py: Python<'_>, tensor: TensorId) -> PyResult<(Address, bool)> {
-        self.with(py, |client| client.gradient_slot(tensor)).map(|slot| (address(slot.place), slot.occupied))
+    fn gradient_slot(&self, py: Python<'_>, tensor: TensorId, stream: usize) -> PyResult<(Address, bool)> {
+        self.with(py, |client| client.gradient_slot(tensor, StreamHandle(stream)))
+            .map(|slot| (address(slot.place), slot.occupied))
     }
 
     fn gradient_written(&self, py: Python<'_>, tensor: TensorId, stream: usize) -> PyResult<()> {
@@ -84,6 +89,14 @@ impl Client {
 
     fn flush(&self, py: Python<'_>) -> PyResult<()> {
         self.with(py, shardkeep_client::Client::flush)
+    }
+
+    fn end_backward(&self, py: Python<'_>, stream: usize) -> PyResult<()> {
+        self.with(py, |client| client.end_backward(StreamHandle(stream)))
+    }
+
+    fn fence(&self, py: Python<'_>, stream: usize) -> PyResult<()> {
+        self.with(py, |client| client.fence(StreamHandle(stream)))
     }
 
     fn discard(&self, py: Python<'_>, tensors: Vec<TensorId>) -> PyResult<()> {

@@ -8,8 +8,8 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use shardkeep_core::{Action, Answer, Buffer, Error, Event, Manager, Rank, Request, Retained, SlabId, Tier};
-use shardkeep_device::Device;
 use shardkeep_device::cpu::{self, PinTable};
+use shardkeep_device::{Device, Rights};
 use shardkeep_pod::{Failure, reason};
 use shardkeep_protocol::{Connection, FromTrainer, ToTrainer};
 
@@ -200,7 +200,7 @@ impl<'a, D: Device> Engine<'a, D> {
     }
 
     fn note(&self, answer: &Answer) {
-        if matches!(answer, Answer::Registered(_)) {
+        if matches!(answer, Answer::Registered(_) | Answer::Stepped(_)) {
             self.pod.record_plan(self.rank, self.manager.plan());
         }
         let mut state = self.pod.state();
@@ -225,6 +225,10 @@ impl<'a, D: Device> Engine<'a, D> {
                 let (memory, fd) = cpu::Memory::shared(bytes)?;
                 self.slabs.insert(slab, (ToTrainer::HostSlab, fd));
                 Task::Adopt(buffer, self.device.adopt(Arc::new(memory)))
+            }
+            _ if self.pod.config.is_mapped(buffer) => {
+                let rights = if self.pod.config.is_writable(buffer) { Rights::Write } else { Rights::Read };
+                Task::Adopt(buffer, Arc::new(self.device.allocate_mappable(bytes, rights)?))
             }
             (_, Tier::Gpu) => Task::Adopt(buffer, Arc::new(self.device.allocate(bytes)?)),
             (_, Tier::Host) => Task::Adopt(buffer, self.device.adopt(Arc::new(cpu::Memory::private(bytes)?))),

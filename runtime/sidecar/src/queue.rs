@@ -4,6 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
 
 use shardkeep_checkpoint::Checkpoint;
 use shardkeep_collective::{Collective, Error};
@@ -16,6 +17,9 @@ use crate::checkpoint::share::Target;
 use crate::mailbox::Input;
 use crate::pod::Pod;
 use crate::store::Store;
+
+/// How often a queue with nothing to do asks whether the launches that it has handed on have failed.
+const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(crate) enum Task<D: Device> {
     Adopt(Buffer, Arc<D::Memory>),
@@ -58,10 +62,14 @@ impl<D: Device> Queue<'_, D> {
         let mut is_whole = true;
         let (recorder, mut label) = (self.pod.recorder(self.rank), None);
         loop {
-            let task = match tasks.recv_timeout(self.saver.pause()) {
+            let task = match tasks.recv_timeout(self.saver.pause().min(CHECK_INTERVAL)) {
                 Ok(task) => task,
                 Err(RecvTimeoutError::Timeout) => {
                     self.saver.feed(self.store)?;
+                    if let Some(Err(error)) = collective.as_mut().map(Collective::check) {
+                        collective = None;
+                        self.give_up(&error);
+                    }
                     continue;
                 }
                 Err(RecvTimeoutError::Disconnected) => return Ok(()),
@@ -97,7 +105,7 @@ impl<D: Device> Queue<'_, D> {
                         Some(Err(Error::Device(error))) => return Err(error),
                         Some(Err(error)) => {
                             collective = None;
-                            self.pod.end_attempt_unless_explained(format!("on rank {}, {error}", self.rank));
+                            self.give_up(&error);
                         }
                         None => {}
                     }
@@ -111,7 +119,7 @@ impl<D: Device> Queue<'_, D> {
     fn perform(&mut self, work: Work, collective: &mut impl Collective<D>) -> Result<Vec<f64>, Error> {
         match work {
             Work::Exchange(exchange) => collective.exchange(&resolve(&exchange, self.store)?)?,
-            Work::CollectiveOp(op) => collective.collective(&op.of(self.store.resolve(&op.array)?))?,
+            Work::Launch(launches) => return collective.launch(launches, self.store.in_memory()),
             Work::Load(pieces) => pieces.iter().try_for_each(|piece| self.load(piece))?,
             local => return Ok(self.store.run(local)?),
         }
@@ -130,6 +138,10 @@ impl<D: Device> Queue<'_, D> {
         read.inspect_err(|error| self.pod.fail(Failure::new(reason::CHECKPOINT_FAILED, error.to_string())))
     }
 
+    fn give_up(&self, error: &Error) {
+        self.pod.end_attempt_unless_explained(format!("on rank {}, {error}", self.rank));
+    }
+
     fn report(&self, measured: Vec<f64>) {
         // The engine is gone once the attempt is over.
         _ = self.engine.send(Input::Event(Event::Done(measured)));
@@ -139,7 +151,7 @@ impl<D: Device> Queue<'_, D> {
 /// How a profile shows `work`, if it does.
 fn describe(work: &Work, label: &mut Option<Span>) -> Option<Span> {
     let name = match work {
-        Work::Exchange(_) | Work::CollectiveOp(_) => return label.take(),
+        Work::Exchange(_) | Work::Launch(_) => return label.take(),
         Work::Combine(combines) if combines.is_empty() => return None,
         Work::Combine(_) => "copy",
         Work::Take(_) | Work::Put(_) => "copy rows",

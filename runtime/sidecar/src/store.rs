@@ -44,6 +44,10 @@ impl<D: Device> Store<D> {
         self.offloaded.iter_mut().for_each(|offloaded| offloaded.free(buffer));
     }
 
+    pub fn in_memory(&self) -> &BTreeMap<Buffer, Arc<D::Memory>> {
+        &self.memory
+    }
+
     pub fn buffers(&self) -> BTreeSet<Buffer> {
         self.memory.keys().copied().chain(self.offloaded.iter().flat_map(Offloaded::buffers)).collect()
     }
@@ -59,7 +63,7 @@ impl<D: Device> Store<D> {
             Work::Scale(regions) => {
                 self.apply(regions.into_iter().map(|(region, factor)| Operation::Scale(region, factor)))?;
             }
-            Work::Exchange(_) | Work::CollectiveOp(_) | Work::Load(_) => {
+            Work::Exchange(_) | Work::Launch(_) | Work::Load(_) => {
                 return Err(io::Error::other("the work is not local"));
             }
         }
@@ -201,9 +205,7 @@ impl Operation {
     /// Those that are read come first.
     fn operands(&self) -> Vec<(&Region, Use)> {
         match self {
-            Self::Combine(combine) => {
-                vec![(&combine.source, Use::Read), (&combine.target, Use::of_target(combine.keep))]
-            }
+            Self::Combine(combine) => combine.operands().into(),
             Self::Scale(region, factor) => vec![(region, Use::of_target(*factor))],
             Self::Measure(region) => vec![(region, Use::Read)],
             Self::Update(update) => update.operands(),

@@ -9,8 +9,8 @@ use std::{io, ptr};
 
 use libloading::Library;
 use shardkeep_core::{CollectiveOp, Dtype, Pattern};
-use shardkeep_device::cuda::{Stream, Vram};
-use shardkeep_protocol::nccl::Extent;
+use shardkeep_device::cuda::{Memory, StreamHandle};
+use shardkeep_device::{Array, Rights};
 
 pub(super) const ID_BYTES: usize = 128;
 
@@ -23,7 +23,7 @@ const UNDEFINED: c_int = c_int::MIN;
 const OLDEST_VERSION: c_int = 21700;
 
 /// Few enough that the user's own NCCL kernels, and compute, always find room beside ours.
-const MAX_BLOCKS: c_int = 16;
+const MAX_BLOCKS: c_int = 32;
 
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -74,6 +74,10 @@ functions! {
     ncclReduceScatter(Handle, Handle, usize, c_int, c_int, Handle, Handle) -> c_int;
     ncclBroadcast(Handle, Handle, usize, c_int, c_int, Handle, Handle) -> c_int;
     ncclReduce(Handle, Handle, usize, c_int, c_int, c_int, Handle, Handle) -> c_int;
+    ncclGroupStart() -> c_int;
+    ncclGroupEnd() -> c_int;
+    ncclSend(Handle, usize, c_int, c_int, Handle, Handle) -> c_int;
+    ncclRecv(Handle, usize, c_int, c_int, Handle, Handle) -> c_int;
     ncclAllReduce(Handle, Handle, usize, c_int, c_int, Handle, Handle) -> c_int;
 }
 
@@ -152,24 +156,20 @@ impl Communicator {
         self.nccl.check(status)
     }
 
-    /// `memory` and `stream` must stay until the stream is done, or the communicator is dropped.
-    pub fn launch(&self, op: &CollectiveOp<Extent>, memory: &Vram, stream: &Stream) -> io::Result<()> {
-        let CollectiveOp { pattern, ranks, member, owner, array: Extent { dtype, bytes, .. } } = op;
-        let (count, address) = (bytes.len() / dtype.bytes(), memory.address_of(bytes.clone())? as usize);
+    /// `array` and `stream` must stay until the stream is done, or the communicator is dropped.
+    pub fn launch(&self, op: &CollectiveOp, array: &Array<Memory>, stream: StreamHandle) -> io::Result<()> {
+        let (CollectiveOp { pattern, ranks, member, owner, .. }, dtype) = (op, array.dtype);
+        let (count, address) = (array.range.len(), array.address(Rights::Write)? as usize);
         let part = count / ranks.len();
         if *member >= ranks.len()
             || (owner.is_none() && *pattern != Pattern::AllReduce && part * ranks.len() != count)
         {
             return Err(io::Error::other("the parts of a collective are not equal"));
         }
-        let [all, own, stream] = [address, address + member * part * dtype.bytes(), stream.handle().0]
+        let [all, own, stream] = [address, address + member * part * dtype.bytes(), stream.0]
             .map(ptr::with_exposed_provenance_mut);
-        let dtype = match dtype {
-            Dtype::Fp16 => 6,
-            Dtype::Fp32 => 7,
-            Dtype::Bf16 => 9,
-        };
-        let Self { nccl, handle } = *self;
+        let (Self { nccl, handle }, dtype) = (self, code(dtype));
+        let handle = *handle;
         // SAFETY: the addresses were checked, and are the ones that NCCL takes for a call in place.
         let status = unsafe {
             match (pattern, owner.map(|owner| owner as c_int)) {
@@ -187,6 +187,36 @@ impl Communicator {
             }
         };
         nccl.check(status).map(drop)
+    }
+
+    /// The same for copies to and from members, which run side by side.
+    pub fn send_and_receive(&self, sends: Peers, receives: Peers, stream: StreamHandle) -> io::Result<()> {
+        let (nccl, stream) = (self.nccl, ptr::with_exposed_provenance_mut(stream.0));
+        let sends = sends.iter().map(|peer| (nccl.ncclSend, Rights::Read, peer));
+        let mut calls = sends.chain(receives.iter().map(|peer| (nccl.ncclRecv, Rights::Write, peer)));
+        // SAFETY: it takes no arguments.
+        nccl.check(unsafe { (nccl.ncclGroupStart)() })?;
+        let queued = calls.try_for_each(|(call, rights, (member, array))| {
+            let address = ptr::with_exposed_provenance_mut(array.address(rights)? as usize);
+            // SAFETY: the address was checked.
+            let status = unsafe {
+                call(address, array.range.len(), code(array.dtype), *member as c_int, self.handle, stream)
+            };
+            nccl.check(status).map(drop)
+        });
+        // SAFETY: it ends the group above.
+        queued.and(nccl.check(unsafe { (nccl.ncclGroupEnd)() }).map(drop))
+    }
+}
+
+/// Members of a communicator, each with an array.
+type Peers = Vec<(usize, Array<Memory>)>;
+
+fn code(dtype: Dtype) -> c_int {
+    match dtype {
+        Dtype::Fp16 => 6,
+        Dtype::Fp32 => 7,
+        Dtype::Bf16 => 9,
     }
 }
 

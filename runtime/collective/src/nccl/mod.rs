@@ -1,4 +1,4 @@
-//! Collectives between GPUs. The sidecar orders them, and a thread of the trainer launches them.
+//! Kernels and collectives on GPUs. The sidecar orders them, and a thread of the trainer launches them.
 //!
 //! Two processes take turns on a GPU, so calls that the sidecar launched could not overlap the trainer's kernels.
 //!
@@ -9,19 +9,21 @@
 
 mod launcher;
 mod library;
+mod streams;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Weak, mpsc};
 use std::time::Duration;
 
 pub use launcher::serve;
-use shardkeep_core::{CollectiveOp, Dtype, Exchange, Incoming, Outgoing, Rank};
-use shardkeep_device::cuda::{self, Cuda};
+use shardkeep_core::{Buffer, Dtype, Exchange, Incoming, Launch, Outgoing, Rank};
+use shardkeep_device::cuda::{Cuda, Memory};
 use shardkeep_device::{Array, cpu};
 use shardkeep_protocol::Connection;
-use shardkeep_protocol::nccl::{Command, Extent, Reply};
+use shardkeep_protocol::nccl::{Command, Output, Reply};
+pub use streams::Streams;
 
 use self::library::ID_BYTES;
 use crate::{Collective, Error, HostCollective};
@@ -39,26 +41,28 @@ pub struct NcclCollective {
     /// The trainer's thread, once it attaches.
     threads: mpsc::Receiver<Arc<Connection>>,
     thread: Option<Arc<Connection>>,
-    joined: BTreeSet<Vec<Rank>>,
-    mapped: BTreeSet<usize>,
+    joined: BTreeSet<Arc<[Rank]>>,
+    mapped: BTreeMap<Buffer, Weak<Memory>>,
 }
 
 impl NcclCollective {
-    /// Shared memory that it has been given must stay for as long as it does.
+    /// It uses the last of `threads` to arrive.
     pub fn new(host: HostCollective, threads: mpsc::Receiver<Arc<Connection>>) -> Self {
-        Self { host, threads, thread: None, joined: BTreeSet::new(), mapped: BTreeSet::new() }
+        Self { host, threads, thread: None, joined: BTreeSet::new(), mapped: BTreeMap::new() }
     }
 
     fn follow_trainer(&mut self) {
         let first = self.thread.is_none().then(|| self.threads.recv_timeout(CONNECT_TIMEOUT).ok()).flatten();
         for thread in first.into_iter().chain(self.threads.try_iter()) {
-            self.thread.replace(thread).inspect(|old| old.close());
+            if let Some(old) = self.thread.replace(thread) {
+                old.close();
+            }
             self.joined.clear();
             self.mapped.clear();
         }
     }
 
-    fn call(&self, command: &Command, fd: Option<BorrowedFd<'_>>) -> Result<Vec<u8>, Error> {
+    fn call(&self, command: &Command, fd: Option<BorrowedFd<'_>>) -> Result<Output, Error> {
         let reply =
             self.thread.as_ref().ok_or_else(|| io::ErrorKind::NotConnected.into()).and_then(|thread| {
                 thread.send(command)?;
@@ -73,25 +77,31 @@ impl NcclCollective {
             .map_err(Error::Nccl)
     }
 
-    /// The first member's trainer mints the id, and its sidecar relays it.
+    /// The first member's trainer mints the id. The sidecars pass it down a binary tree, which takes few links.
     fn join(&mut self, ranks: &[Rank], member: usize) -> Result<(), Error> {
-        let (dtype, mut relay) = (Dtype::Fp32, Exchange::default());
-        let id = Array {
-            memory: Arc::new(cpu::Memory::private(ID_BYTES)?),
-            dtype,
-            range: 0..ID_BYTES / dtype.bytes(),
-        };
+        let (dtype, memory) = (Dtype::Fp32, Arc::new(cpu::Memory::private(ID_BYTES)?));
+        let id = Array { memory, dtype, range: 0..ID_BYTES / dtype.bytes() };
         if member == 0 {
-            id.write()?
-                .iter_mut()
-                .zip(self.call(&Command::Mint, None)?)
-                .for_each(|(byte, minted)| *byte = minted);
-            relay.sends.extend(ranks[1..].iter().map(|&to| Outgoing { to, source: id.clone() }));
+            let minted = self.call(&Command::Mint, None)?.id;
+            id.write()?.iter_mut().zip(minted).for_each(|(byte, minted)| *byte = minted);
         } else {
-            relay.receives.push(Incoming { from: ranks[0], dtype, target: id.clone(), keep: 0.0 });
+            let receive = Incoming { from: ranks[(member - 1) / 2], dtype, target: id.clone(), keep: 0.0 };
+            self.exchange(&Exchange { sends: Vec::new(), receives: vec![receive] })?;
         }
-        self.exchange(&relay)?;
+        let sends = ranks.iter().skip(2 * member + 1).take(2).map(|&to| Outgoing { to, source: id.clone() });
+        self.exchange(&Exchange { sends: sends.collect(), receives: Vec::new() })?;
         self.call(&Command::Join { ranks: ranks.to_vec(), member, id: id.read()?.to_vec() }, None).map(drop)
+    }
+
+    fn map(&mut self, buffer: Buffer, buffers: &BTreeMap<Buffer, Arc<Memory>>) -> Result<(), Error> {
+        let Some((memory, Memory::Gpu(vram))) = buffers.get(&buffer).map(|memory| (memory, &**memory)) else {
+            return Err(io::Error::other(format!("{buffer:?} is not on the GPU")).into());
+        };
+        if self.mapped.insert(buffer, Arc::downgrade(memory)).is_none() {
+            let (fd, export) = vram.export()?;
+            self.call(&Command::Map(buffer, export), Some(fd.as_fd()))?;
+        }
+        Ok(())
     }
 }
 
@@ -100,19 +110,42 @@ impl Collective<Cuda> for NcclCollective {
         self.host.exchange(exchange)
     }
 
-    fn collective(&mut self, op: &CollectiveOp<Array<cuda::Memory>>) -> Result<(), Error> {
-        let vram = op.array.vram().ok_or_else(|| io::Error::other("NCCL was given memory of the host"))?;
-        let addresses = vram.addresses();
+    fn launch(
+        &mut self,
+        launches: Vec<Launch>,
+        buffers: &BTreeMap<Buffer, Arc<Memory>>,
+    ) -> Result<Vec<f64>, Error> {
         self.follow_trainer();
-        if self.joined.insert(op.ranks.clone()) {
-            self.join(&op.ranks, op.member)?;
+        let freed = self.mapped.extract_if(.., |_, memory| memory.strong_count() == 0);
+        let freed = Vec::from_iter(freed.map(|(buffer, _)| buffer));
+        if !freed.is_empty() {
+            self.call(&Command::Unmap(freed), None)?;
         }
-        let key = addresses.start;
-        if self.mapped.insert(key) {
-            self.call(&Command::Map(key, addresses.len()), Some(vram.export()?.0.as_fd()))?;
+        let mut measured = Vec::new();
+        // A join waits for all members, who may be waiting for the launches before it.
+        for batch in launches.chunk_by(|_, next| !matches!(next, Launch::Join(..))) {
+            if let Some(Launch::Join(ranks, member)) = batch.first()
+                && self.joined.insert(ranks.clone())
+            {
+                self.join(ranks, *member)?;
+            }
+            batch
+                .iter()
+                .flat_map(Launch::operands)
+                .try_for_each(|(region, _)| self.map(region.buffer, buffers))?;
+            measured.extend(self.call(&Command::Launch(batch.into()), None)?.measured);
         }
-        let extent = Extent { key, dtype: op.array.dtype, bytes: op.array.bytes() };
-        self.call(&Command::Run(op.of(extent)), None).map(drop)
+        Ok(measured)
+    }
+
+    fn check(&mut self) -> Result<(), Error> {
+        let thread =
+            self.thread.as_ref().filter(|thread| thread.is_readable(Duration::ZERO).unwrap_or(false));
+        match thread.map(|thread| thread.receive::<Reply>()) {
+            Some(Ok(Err(why))) => Err(Error::Nccl(why)),
+            // A trainer that is gone has left, or is reported by its launcher.
+            _ => Ok(()),
+        }
     }
 }
 

@@ -8,7 +8,7 @@ use crate::{Buffer, Field, Grid, PUSHES, Role, Room};
 const AUTO_CHUNK_BYTES: usize = 16 << 20;
 const AUTO_CACHE_BYTES: usize = 1 << 30;
 
-/// A sidecar's kernels wait for their turn on the GPU once for each gather and reduce, so there they are fewer.
+/// NCCL reaches its full bandwidth only on large arrays.
 const AUTO_CHUNK_BYTES_ON_GPU: usize = 128 << 20;
 
 /// A job that keeps even its weights on disk is short of memory.
@@ -160,6 +160,17 @@ impl Config {
             Buffer::Slab(_) => return device,
         };
         if self.offload >= least_offload { self.offload_tier } else { otherwise }
+    }
+
+    /// Whether a trainer maps `buffer` on its GPU. It never maps master weights or moments.
+    pub fn is_mapped(&self, buffer: Buffer) -> bool {
+        matches!(buffer, Buffer::Slab(_) | Buffer::State(_, Field::Working | Field::Gradient, _))
+            && self.tier(buffer) == Tier::Gpu
+    }
+
+    /// Whether it may write there too. A crash drops whatever these buffers hold.
+    pub fn is_writable(&self, buffer: Buffer) -> bool {
+        self.is_mapped(buffer) && !matches!(buffer, Buffer::State(_, Field::Working, _))
     }
 
     /// Where this field of every chunk is.

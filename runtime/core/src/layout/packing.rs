@@ -25,6 +25,8 @@ pub struct Position {
     pub chunk: ChunkId,
     /// Its first element within the chunk.
     pub offset: usize,
+    /// The room that the chunk takes when gathered.
+    pub block_bytes: usize,
 }
 
 #[derive(Clone, Debug)]
@@ -67,6 +69,11 @@ impl Chunk {
     /// The part of its block that is in use.
     pub fn bytes(&self) -> usize {
         self.len * self.dtype.bytes()
+    }
+
+    /// The room that it would take in another type.
+    pub fn block_bytes_in(&self, dtype: Dtype) -> usize {
+        self.block_bytes / self.dtype.bytes() * dtype.bytes()
     }
 
     /// The fields that it has from the start.
@@ -161,18 +168,32 @@ impl Packing {
         if owner.is_some() { len } else { self.part(chunk, 0).len() * self.owned_bytes.len() }
     }
 
-    /// Room for any chunk in fp32.
-    pub fn widest_bytes(&self) -> usize {
-        (0..self.chunks.len()).map(|chunk| self.padded_len(chunk)).max().unwrap_or(0) * Dtype::Fp32.bytes()
-    }
-
     /// The member that keeps the most.
     pub fn busiest(&self) -> Member {
         (0..self.owned_bytes.len()).rev().max_by_key(|&member| self.owned_bytes[member]).unwrap_or(0)
     }
 
     pub fn position(&self, tensor: TensorId) -> Position {
-        Position { chunk: self.tensors[tensor].chunk, offset: self.tensors[tensor].range.start }
+        let Tensor { chunk, ref range, .. } = self.tensors[tensor];
+        Position { chunk, offset: range.start, block_bytes: self.chunks[chunk].block_bytes }
+    }
+
+    /// Whether `chunk` exists and holds all of `tensors`.
+    pub fn has_all(&self, chunk: ChunkId, mut tensors: impl Iterator<Item = TensorId>) -> bool {
+        chunk < self.chunks.len()
+            && tensors.all(|tensor| self.tensors.get(tensor).is_some_and(|tensor| tensor.chunk == chunk))
+    }
+
+    /// The extents of rising `tensors` of one chunk, with neighbours joined.
+    pub fn runs(&self, tensors: impl IntoIterator<Item = TensorId>) -> Vec<Range<usize>> {
+        let mut runs = Vec::<Range<usize>>::new();
+        for extent in tensors.into_iter().map(|tensor| self.tensors[tensor].extent()) {
+            match runs.last_mut() {
+                Some(run) if run.end == extent.start => run.end = extent.end,
+                _ => runs.push(extent),
+            }
+        }
+        runs
     }
 
     /// The share of a chunk's block that holds weights.

@@ -6,9 +6,8 @@ use super::{Manager, Then, Wait};
 use crate::memory::cache::{Block, Cache, State};
 use crate::memory::forecast::Forecast;
 use crate::memory::pools::Pool;
-use crate::order::Kind;
 use crate::work::turns;
-use crate::{Answer, ChunkId, Error, Exchange, Field, IdSet, Pattern, Pins, Place, Region, Work};
+use crate::{Answer, Buffer, ChunkId, Error, Exchange, Field, IdSet, Pins, Place, Region, Work};
 
 /// How many uses ahead chunks are fetched, room permitting.
 const LOOKAHEAD: usize = 16;
@@ -27,11 +26,26 @@ pub(super) struct Weights {
     pub in_step: bool,
     /// Whether the trainer is loading weights, each of which would outdate a prefetched chunk.
     pub loading: bool,
+    /// What the trainer has found free on its GPU, until the next meeting.
+    pub room_bytes: Option<usize>,
+    /// Whether the cache has grown into that.
+    pub has_grown: bool,
+    /// Whether every chunk has been asked for since the last change, if they all fit.
+    pub has_asked_for_all: bool,
 }
 
 impl Default for Weights {
     fn default() -> Self {
-        Self { cache: Cache::default(), forecast: Forecast::default(), in_step: true, loading: true }
+        let (cache, forecast) = Default::default();
+        Self {
+            cache,
+            forecast,
+            in_step: true,
+            loading: true,
+            room_bytes: None,
+            has_grown: false,
+            has_asked_for_all: false,
+        }
     }
 }
 
@@ -41,7 +55,9 @@ impl Manager {
             return Err(Error::BadRequest("no such chunk"));
         }
         chunks.iter().for_each(|&chunk| self.weights.forecast.observe(chunk));
-        self.weights.in_step &= self.weights.forecast.is_on_track();
+        // All ranks stray alike from a guess. On GPUs each gather that one of them urges alone would cost them all.
+        let is_guess = self.shards.config.has_gpu && !self.weights.forecast.is_informed();
+        self.weights.in_step &= is_guess || self.weights.forecast.is_on_track();
         self.weights.loading = false;
         self.weights.cache.current = chunks.to_vec();
         self.weights.cache.current.sort_unstable();
@@ -139,7 +155,52 @@ impl Manager {
                 }
             }
         }
+        self.prefetch_all()?;
         upcoming.first().map_or(Ok(()), |&next| self.urge(next))
+    }
+
+    /// On GPUs, fills a cache that holds every chunk. Ranks then gather together, whatever paths they take.
+    fn prefetch_all(&mut self) -> Result<(), Error> {
+        let chunks = &self.shards.packing.chunks;
+        if !self.queue.trainers_launch()
+            || std::mem::replace(&mut self.weights.has_asked_for_all, true)
+            || !self.memory.pools.growth_for_all(chunks).is_empty()
+        {
+            return Ok(());
+        }
+        for chunk in Vec::from_iter(self.weights.forecast.upcoming().iter().copied().chain(0..chunks.len())) {
+            if let Some((pool, place)) = self.free_block(chunk) {
+                self.want(chunk, pool, place)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A block that no chunk has, unless `chunk` has one already.
+    fn free_block(&mut self, chunk: ChunkId) -> Option<(Pool, Place)> {
+        let is_missing = self.shards.packing.is_live(chunk) && self.weights.cache.state(chunk).is_none();
+        let packed = self.shards.packing.chunks.get(chunk).filter(|_| is_missing)?;
+        Some((packed.pool(), self.memory.pools.insert(packed.pool(), packed.block_bytes)?))
+    }
+
+    /// Has an `auto` cache hold every weight, if that leaves half of the `room` for batches that need more.
+    pub(super) fn grow_cache(&mut self, room_bytes: Option<usize>) -> Result<(), Error> {
+        let (config, growth) =
+            (&self.shards.config, self.memory.pools.growth_for_all(&self.shards.packing.chunks));
+        let fits =
+            room_bytes.is_some_and(|room| growth.iter().map(|(_, bytes)| bytes).sum::<usize>() <= room / 2);
+        if fits
+            && !growth.is_empty()
+            && config.cache_bytes.is_none()
+            && config.is_mapped(Buffer::State(0, Field::Working, 0))
+        {
+            for (pool, bytes) in growth {
+                self.memory.extend(pool, bytes, &mut self.queue)?;
+            }
+            self.weights.has_grown = true;
+            self.prepare_launches();
+        }
+        Ok(())
     }
 
     /// A block for a chunk that is due in `distance` uses, at the expense only of chunks that are due later.
@@ -169,7 +230,8 @@ impl Manager {
     }
 
     pub(super) fn ask_for(&mut self, chunk: ChunkId) -> Result<(), Error> {
-        self.submit(Kind::Want { chunk, members: [self.shards.member].into_iter().collect(), urgent: false })
+        self.sequencer.want(chunk, &IdSet::from_iter([self.shards.member]), false);
+        Ok(())
     }
 
     /// Stops waiting for other members to want `chunk`, unless the group is in step.
@@ -177,7 +239,8 @@ impl Manager {
         match self.weights.cache.blocks.get_mut(&chunk) {
             Some(block) if block.state == State::Wanted && !self.weights.in_step => {
                 block.state = State::Urged;
-                self.submit(Kind::Want { chunk, members: IdSet::default(), urgent: true })
+                self.sequencer.want(chunk, &IdSet::default(), true);
+                Ok(())
             }
             _ => Ok(()),
         }
@@ -200,6 +263,7 @@ impl Manager {
 
     /// Forgets the gathered copy of a chunk whose weights have changed.
     pub(super) fn outdate(&mut self, chunk: ChunkId, pins: Pins<'_>) -> Result<(), Error> {
+        self.weights.has_asked_for_all = false;
         self.drop_block(chunk, pins);
         match self.weights.cache.blocks.get(&chunk) {
             // Another thread of the trainer is reading it. As in plain PyTorch, it will see the weights change.
@@ -216,8 +280,12 @@ impl Manager {
             self.shards.packing.chunks.get(chunk).ok_or(Error::BadMessage("a gather of no chunk"))?.dtype;
         let for_all = receivers.len() == self.shards.group.len();
         self.weights.in_step &= for_all;
-        let place = match self.weights.cache.blocks.get_mut(&chunk) {
-            _ if !receivers.contains(self.shards.member) => None,
+        let (has_asked, reaches_all) = (receivers.contains(self.shards.member), self.queue.trainers_launch());
+        if reaches_all && let Some((pool, place)) = self.free_block(chunk) {
+            self.weights.cache.blocks.insert(chunk, Block { pool, place, state: State::Wanted });
+        }
+        let (place, then) = match self.weights.cache.blocks.get_mut(&chunk) {
+            _ if !has_asked && !reaches_all => (None, Then::Nothing),
             Some(block) if matches!(block.state, State::Wanted | State::Urged) => {
                 block.state = State::Loading;
                 *(if for_all {
@@ -225,22 +293,22 @@ impl Manager {
                 } else {
                     &mut self.stats.partial_gathers
                 }) += 1;
-                Some(block.place)
+                (Some(block.place), Then::Publish(chunk))
             }
+            _ if self.shards.config.has_gpu => (Some(self.spare_place(chunk, dtype)?), Then::Nothing),
             _ => return Err(Error::BadMessage("a gather that was not asked for")),
         };
         // It was wanted before its model was deleted. Nothing will read the block.
         if self.shards.packing.chunks[chunk].is_deleted {
-            self.queue.then(place.map_or(Then::Nothing, |_| Then::Publish(chunk)));
+            self.queue.then(then);
+            return Ok(());
+        }
+        if let Some(place) = place.filter(|_| reaches_all) {
+            self.launch_gather(chunk, place);
+            self.queue.then(then);
             return Ok(());
         }
         let own = self.shards.kept(chunk, Field::Working, &self.shards.own_part(chunk));
-        if let Some(place) = place.filter(|_| for_all && self.has_nccl()) {
-            own.into_iter()
-                .for_each(|own| self.copy(Region::at(place, dtype, self.shards.own_part(chunk)), own));
-            self.queue.run(self.collective(Pattern::Gather, chunk, place, dtype), Then::Publish(chunk));
-            return Ok(());
-        }
         let mut exchange = Exchange::default();
         for (to, from) in turns(self.shards.member, self.shards.group.len()) {
             if let Some(own) = own.clone().filter(|_| receivers.contains(to)) {
@@ -255,7 +323,7 @@ impl Manager {
                 );
             }
         }
-        self.queue.run(Work::Exchange(exchange), place.map_or(Then::Nothing, |_| Then::Publish(chunk)));
+        self.queue.run(Work::Exchange(exchange), then);
         Ok(())
     }
 

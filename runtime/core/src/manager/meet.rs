@@ -45,7 +45,12 @@ impl Manager {
         let topic = Topic::Call(call);
         self.trainer.wait =
             Some(Wait::Meeting(Meeting { topic: topic.clone(), started, stage: Stage::Attending }));
-        self.bring(topic, Tally { holdings, trace, pushes, choice, unused, unsharded, ..Tally::default() })
+        let room_bytes =
+            self.weights.room_bytes.take().map(|bytes| bytes.saturating_sub(self.gpu_bytes_to_come()));
+        self.bring(
+            topic,
+            Tally { holdings, trace, pushes, choice, unused, unsharded, room_bytes, ..Tally::default() },
+        )
     }
 
     fn is_sound(&self, call: &Call, tensors: &IdSet) -> bool {
@@ -99,6 +104,7 @@ impl Manager {
                 if is_step {
                     self.deliver_pushes(&tally.pushes)?;
                     self.delete(&tally.unused);
+                    self.grow_cache(tally.room_bytes)?;
                     self.weights.in_step = tally.trace.is_some();
                     self.gradients.buffers.end_step(self.weights.in_step);
                 }

@@ -54,8 +54,6 @@ pub struct Manager {
     sequencer: Sequencer,
     trainer: trainer::Trainer,
     queue: Queue,
-    /// Whether any trainer of the group has.
-    trainer_has_left: bool,
     stats: Stats,
 }
 
@@ -79,10 +77,9 @@ impl Manager {
             commits: Default::default(),
             guard: Default::default(),
             retained: Retained::default(),
-            sequencer: Sequencer::new(&config.grid, rank),
+            sequencer: Sequencer::new(&config.grid, rank, config.has_gpu),
             trainer: Default::default(),
             queue: Queue::new(config.clone(), rank),
-            trainer_has_left: false,
             stats: Stats::default(),
             shards: shards::Shards::new(config, rank, placement),
         }
@@ -101,7 +98,7 @@ impl Manager {
                 self.take(event, pins)?;
             }
             self.follow_orders()?;
-            self.serve_gradient_buffer()?;
+            self.serve_gradients()?;
             self.serve_chunks(pins)?;
             self.follow_orders()?;
         }
@@ -163,6 +160,14 @@ impl Manager {
             Request::Need(chunks) => self.need(chunks).map(|()| self.stats.cache_misses += 1),
             Request::Open(chunk) => self.open(chunk),
             Request::Offer(chunk, tensors) => self.offer(chunk, &tensors),
+            Request::AwaitReduces => {
+                self.trainer.wait = Some(Wait::Reduces);
+                Ok(())
+            }
+            Request::Room(bytes) => {
+                self.weights.room_bytes = Some(bytes);
+                Ok(())
+            }
             Request::Discard(tensors) => self.discard(&tensors),
             Request::Read(access) => self.ask_to_read(access),
             Request::Pull(batch) => self.ask_to_pull(batch),
@@ -209,7 +214,11 @@ impl Manager {
                 Output::Order(Order::Reduce(round)) => self.reduce(&round)?,
                 Output::Order(Order::Read(member, access)) => self.read(member, &access)?,
                 Output::Order(Order::Pull(member, batch)) => self.pull(member, &batch)?,
-                Output::Order(Order::Leave(member)) => self.leave(member)?,
+                Output::Order(Order::Leave) => self.queue.stop_launching(),
+                Output::Order(Order::Drained) => {
+                    self.queue.note_all_drained();
+                    self.let_trainer_leave();
+                }
                 Output::Order(Order::Meet(tally)) => self.meet(&tally)?,
                 Output::Parked(parked) => self.trainer.note_parked(parked),
                 Output::Urge(serial) => self.note_urge(serial)?,
@@ -226,6 +235,7 @@ impl Manager {
             Some(Then::Release(place)) => self.release(place),
             Some(Then::Report(tensors)) => self.report(&tensors, measured)?,
             Some(Then::Received(member)) => _ = self.retained.parts.insert(member),
+            Some(Then::Drained) => self.submit(Kind::Drained)?,
             Some(Then::Pulled(offset)) => self.pulled(offset),
             Some(Then::Outdate(chunks, answer)) => {
                 chunks.into_iter().try_for_each(|chunk| self.outdate(chunk, pins))?;
@@ -239,7 +249,7 @@ impl Manager {
     fn ring(&mut self) -> Result<(), Error> {
         match (self.trainer.alarm.take_if(|alarm| *alarm <= self.trainer.now), &self.trainer.wait) {
             (Some(_), Some(Wait::Chunks(_))) => self.weights.in_step = false,
-            (Some(_), Some(Wait::GradientBuffer(_))) => self.close_round_early()?,
+            (Some(_), Some(Wait::GradientBuffer(_) | Wait::Reduces)) => self.close_round_early()?,
             (Some(_), None) if !self.commits.held.is_empty() => self.urge_commit()?,
             _ => {}
         }

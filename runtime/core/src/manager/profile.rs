@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 
 use super::shards::Shards;
 use crate::order::Order;
-use crate::{Call, ChunkId, Config, Dtype, Lane, Layout, Pattern, Region, Role, Span, Traffic, Work};
+use crate::{
+    Call, ChunkId, Config, Dtype, Exchange, Lane, Launch, Layout, Pattern, Region, Role, Span, Traffic,
+};
 
 /// Why ranks exchange.
 #[derive(Clone, Copy, Debug)]
@@ -29,7 +31,9 @@ impl Purpose {
         match (order, call) {
             (Order::Gather(chunk, members), _) if members.len() == shards.group.len() => Self::Gather(*chunk),
             (Order::Gather(chunk, _), _) => Self::PartialGather(*chunk),
-            (Order::Reduce(round), _) => Self::Reduce(round.offer_of(shards.member).map(|offer| offer.chunk)),
+            (Order::Reduce(round), _) => {
+                Self::Reduce(round.offer_of(shards.offerer()).map(|offer| offer.chunk))
+            }
             (Order::Read(..), _) => Self::Read,
             (Order::Pull(..), _) => Self::Pull,
             (Order::Meet(_), Some(Call::Write { .. })) => Self::Write,
@@ -39,9 +43,9 @@ impl Purpose {
         }
     }
 
-    /// What a profile calls `work`. Ask before any detour, which hides that several senders add to the same elements.
-    pub fn label(self, work: &Work, config: &Config) -> Option<Span> {
-        let (purpose, (dtype, given, got)) = (self, elements_moved(work)?);
+    /// What a profile calls a movement between ranks.
+    pub fn label(self, (dtype, given, got): Moved, config: &Config) -> Span {
+        let purpose = self;
         let is_owned = config.layout == Layout::Owner;
         let (name, chunk) = match purpose {
             Purpose::Gather(chunk) => (if is_owned { "broadcast" } else { "all_gather" }, Some(chunk)),
@@ -78,35 +82,36 @@ impl Purpose {
             },
             is_async: chunk.is_some() || matches!(purpose, Purpose::Reduce(_) | Purpose::Pull),
         };
-        Some(Span { chunk, traffic: Some(traffic), ..Span::new(Lane::Exchange, name) })
+        Span { chunk, traffic: Some(traffic), ..Span::new(Lane::Exchange, name) }
     }
 }
 
-/// The type on the wire, and how many elements this rank gives and gets, if `work` moves any between ranks.
-fn elements_moved(work: &Work) -> Option<(Dtype, usize, usize)> {
-    match work {
-        Work::Exchange(exchange) => {
-            let sent = exchange.sends.first().map(|send| send.source.dtype);
-            Some((
-                sent.or(exchange.receives.first().map(|receive| receive.dtype))?,
-                distinct_elements(exchange.sends.iter().map(|send| &send.source)),
-                distinct_elements(exchange.receives.iter().map(|receive| &receive.target)),
-            ))
-        }
-        Work::CollectiveOp(op) => {
-            let (dtype, whole) = (op.array.dtype, op.array.range.len());
-            let part = match op.owner {
-                Some(owner) => whole * usize::from(owner == op.member),
-                None => whole / op.ranks.len(),
-            };
-            Some(match op.pattern {
-                Pattern::Gather => (dtype, part, whole),
-                Pattern::Reduce => (dtype, whole, part),
-                Pattern::AllReduce => (dtype, whole, whole),
-            })
-        }
-        _ => None,
-    }
+/// The type on the wire, and how many elements this rank gives and gets.
+pub(super) type Moved = (Dtype, usize, usize);
+
+/// Ask before any detour, which hides that several senders add to the same elements.
+pub(super) fn moved_by_exchange(exchange: &Exchange) -> Option<Moved> {
+    let sent = exchange.sends.first().map(|send| send.source.dtype);
+    Some((
+        sent.or(exchange.receives.first().map(|receive| receive.dtype))?,
+        distinct_elements(exchange.sends.iter().map(|send| &send.source)),
+        distinct_elements(exchange.receives.iter().map(|receive| &receive.target)),
+    ))
+}
+
+pub(super) fn moved_by_launch(launch: &Launch) -> Option<Moved> {
+    let op = match launch {
+        Launch::Collective(op) => op,
+        Launch::SendReceive(_, exchange) => return moved_by_exchange(exchange),
+        _ => return None,
+    };
+    let (dtype, whole) = (op.array.dtype, op.array.range.len());
+    let part = op.owner.map_or(whole / op.ranks.len(), |owner| whole * usize::from(owner == op.member));
+    Some(match op.pattern {
+        Pattern::Gather => (dtype, part, whole),
+        Pattern::Reduce => (dtype, whole, part),
+        Pattern::AllReduce => (dtype, whole, whole),
+    })
 }
 
 /// A part that goes to every member, or is summed from all, counts once.

@@ -9,7 +9,7 @@ use crate::memory::pools::Pool;
 use crate::order::{Kind, Offer, Round};
 use crate::update::gradients::{Contribution, Sum};
 use crate::work::turns;
-use crate::{Answer, ChunkId, Combine, Error, Exchange, Field, IdSet, Place, Region, TensorId, Work};
+use crate::{Answer, ChunkId, Error, Exchange, Field, IdSet, Place, Region, TensorId, Work};
 
 /// How long a trainer that is out of buffers waits for a rank that may only be slow. Going on without it changes
 /// the order of summation, and so the last bits of the result.
@@ -27,14 +27,18 @@ pub(super) struct Gradients {
     pub sums: Vec<Sum>,
     /// The chunks in which the last norm met an infinity or NaN.
     pub non_finite: BTreeSet<ChunkId>,
-    /// Where NCCL makes sums, and how many bytes there are.
-    pub sums_place: Option<(Place, usize)>,
 }
 
 impl Gradients {
     pub fn grow(&mut self, tensors: usize) {
         self.contributions.resize_with(tensors, Default::default);
         self.sums.resize_with(tensors, Default::default);
+    }
+
+    /// The tensors of an offer, less those that a faster rank has since discarded.
+    pub fn still_wanted(&self, offer: &Offer) -> Vec<TensorId> {
+        let current = offer.tensors.iter().filter(|&&(tensor, epoch)| epoch == self.sums[tensor].epoch);
+        current.map(|&(tensor, _)| tensor).collect()
     }
 }
 
@@ -58,8 +62,22 @@ impl Buffers {
         !self.open.is_empty()
     }
 
-    fn patience(&self) -> Duration {
-        if self.impatient { SHORT_PATIENCE } else { PATIENCE }
+    /// The buffer of this rank's oldest offer.
+    pub fn take_offered(&mut self, offer: &Offer) -> Result<Place, Error> {
+        let oldest = self.offered.pop_front().filter(|&(chunk, _)| chunk == offer.chunk);
+        let (_, place) = oldest.ok_or(Error::BadMessage("a reduce that was not offered"))?;
+        self.reducing += 1;
+        Ok(place)
+    }
+
+    fn any_leaving(&self) -> bool {
+        !self.offered.is_empty() || self.reducing > 0
+    }
+
+    /// When a trainer that waits for them gives up on late ranks. The clock stops while a reduce is under way.
+    fn deadline(&self, earlier: Option<Duration>, now: Duration) -> Option<Duration> {
+        let patience = if self.impatient { SHORT_PATIENCE } else { PATIENCE };
+        (self.reducing == 0).then(|| earlier.unwrap_or(now + patience))
     }
 }
 
@@ -72,33 +90,37 @@ impl Manager {
         Ok(())
     }
 
-    pub(super) fn serve_gradient_buffer(&mut self) -> Result<(), Error> {
-        let Some(Wait::GradientBuffer(chunk)) = self.trainer.wait else { return Ok(()) };
-        let bytes = self.shards.packing.chunks[chunk].block_bytes;
-        let mut place = self.memory.pools.insert(Pool::Gradients, bytes);
-        if place.is_none()
-            && self.gradients.buffers.offered.is_empty()
-            && self.gradients.buffers.reducing == 0
-        {
-            // Nothing is on its way out, so waiting would not help.
-            self.memory.extend(Pool::Gradients, bytes, &mut self.queue)?;
-            place = self.memory.pools.insert(Pool::Gradients, bytes);
-        }
-        match place {
-            Some(place) => {
-                self.gradients.buffers.open.insert(chunk, place);
-                self.answer(Answer::Lent(vec![place]));
+    /// Answers a trainer that waits for a gradient buffer or for its reduces, if it need wait no longer.
+    pub(super) fn serve_gradients(&mut self) -> Result<(), Error> {
+        let answer = match self.trainer.wait {
+            Some(Wait::GradientBuffer(chunk)) => {
+                self.lend_buffer(chunk)?.map(|place| Answer::Lent(vec![place]))
             }
-            None if self.gradients.buffers.reducing > 0 => self.trainer.alarm = None,
+            Some(Wait::Reduces) => (!self.gradients.buffers.any_leaving()).then_some(Answer::Done),
+            _ => return Ok(()),
+        };
+        match answer {
+            Some(answer) => self.answer(answer),
             None => {
-                self.trainer.alarm =
-                    self.trainer.alarm.or(Some(self.trainer.now + self.gradients.buffers.patience()))
+                self.trainer.alarm = self.gradients.buffers.deadline(self.trainer.alarm, self.trainer.now)
             }
         }
         Ok(())
     }
 
-    /// Gives up on the members that have not offered: they may be waiting for this one in `torch.distributed`.
+    fn lend_buffer(&mut self, chunk: ChunkId) -> Result<Option<Place>, Error> {
+        let bytes = self.shards.packing.chunks[chunk].block_bytes;
+        let mut place = self.memory.pools.insert(Pool::Gradients, bytes);
+        if place.is_none() && !self.gradients.buffers.any_leaving() {
+            // Waiting would not help.
+            self.memory.extend(Pool::Gradients, bytes, &mut self.queue)?;
+            place = self.memory.pools.insert(Pool::Gradients, bytes);
+        }
+        self.gradients.buffers.open.extend(place.map(|place| (chunk, place)));
+        Ok(place)
+    }
+
+    /// Gives up on the ranks that have not offered: they may be waiting for this one in `torch.distributed`.
     pub(super) fn close_round_early(&mut self) -> Result<(), Error> {
         self.gradients.buffers.with_deadline = true;
         self.stats.deadlines += 1;
@@ -106,22 +128,14 @@ impl Manager {
     }
 
     pub(super) fn offer(&mut self, chunk: ChunkId, tensors: &IdSet) -> Result<(), Error> {
-        let place = self
-            .gradients
-            .buffers
-            .open
-            .get(&chunk)
-            .copied()
-            .filter(|_| self.all_in_chunk(tensors.iter(), chunk));
-        let place = place.ok_or(Error::BadRequest("an offer that does not match an open buffer"))?;
-        self.gradients.buffers.open.remove(&chunk);
-        self.gradients.buffers.offered.push_back((chunk, place));
-        let tensors =
-            tensors.iter().map(|tensor| (tensor, self.gradients.contributions[tensor].offer())).collect();
-        self.submit(Kind::Offers(Round(vec![(
-            Offer { chunk, tensors },
-            [self.shards.member].into_iter().collect(),
-        )])))
+        let Gradients { buffers, contributions, .. } = &mut self.gradients;
+        let place = buffers.open.get(&chunk).filter(|_| self.shards.packing.has_all(chunk, tensors.iter()));
+        let place = *place.ok_or(Error::BadRequest("an offer that does not match an open buffer"))?;
+        buffers.open.remove(&chunk);
+        buffers.offered.push_back((chunk, place));
+        let tensors = tensors.iter().map(|tensor| (tensor, contributions[tensor].offer())).collect();
+        let offerers = IdSet::from_iter([self.shards.offerer()]);
+        self.submit(Kind::Offers(Round(vec![(Offer { chunk, tensors }, offerers)])))
     }
 
     pub(super) fn discard(&mut self, tensors: &IdSet) -> Result<(), Error> {
@@ -134,101 +148,57 @@ impl Manager {
 
     pub(super) fn reduce(&mut self, round: &Round) -> Result<(), Error> {
         for (offer, _) in &round.0 {
-            if !self.all_in_chunk(offer.tensors.iter().map(|&(tensor, _)| tensor), offer.chunk) {
+            if !self.shards.packing.has_all(offer.chunk, offer.tensors.iter().map(|&(tensor, _)| tensor)) {
                 return Err(Error::BadMessage("an offer of no such tensor"));
             }
             self.allocate(offer.chunk, Field::Gradient);
             offer.tensors.iter().for_each(|&(tensor, epoch)| self.gradients.sums[tensor].reach(epoch));
         }
-        if let [(offer, members)] = &round.0[..]
-            && members.len() == self.shards.group.len()
-            && self.has_nccl()
-        {
-            return self.reduce_on_gpus(offer);
+        if self.queue.trainers_launch() {
+            return self.launch_reduces(round);
         }
+        let own = round.offer_of(self.shards.offerer());
+        let buffer = own.map(|offer| self.gradients.buffers.take_offered(offer)).transpose()?;
         let mut exchange = Exchange::default();
-        let then = match round.offer_of(self.shards.member) {
-            Some(offer) => Then::Release(self.plan_sends(offer, &mut exchange)?),
-            None => Then::Nothing,
-        };
-        for (_, from) in turns(self.shards.member, self.shards.group.len()) {
+        // On GPUs a trainer has left, so no step can follow.
+        if !self.shards.config.has_gpu {
+            own.zip(buffer)
+                .into_iter()
+                .for_each(|(offer, place)| self.plan_sends(offer, place, &mut exchange));
+            self.plan_receives(round, &mut exchange);
+        }
+        self.queue.run(Work::Exchange(exchange), buffer.map_or(Then::Nothing, Then::Release));
+        Ok(())
+    }
+
+    /// Sends each member its part of this rank's offer, which is at `place`.
+    fn plan_sends(&self, offer: &Offer, place: Place, exchange: &mut Exchange) {
+        let (shards, packing) = (&self.shards, &self.shards.packing);
+        let runs = packing.runs(self.gradients.still_wanted(offer));
+        for (to, _) in turns(shards.member, shards.group.len()) {
+            for range in runs.iter().filter_map(|run| overlap(&packing.part(offer.chunk, to), run)) {
+                exchange.send(shards.group[to], Region::at(place, packing.chunks[offer.chunk].dtype, range));
+            }
+        }
+    }
+
+    fn plan_receives(&mut self, round: &Round, exchange: &mut Exchange) {
+        let (shards, packing) = (&self.shards, &self.shards.packing);
+        for (_, from) in turns(shards.member, shards.group.len()) {
             let Some(offer) = round.offer_of(from) else { continue };
-            let dtype = self.shards.packing.chunks[offer.chunk].dtype;
-            for tensor in self.still_wanted(offer) {
+            for tensor in self.gradients.still_wanted(offer) {
                 let keep = self.gradients.sums[tensor].rewrite();
-                if let Some(target) = self.shards.kept(
-                    offer.chunk,
-                    Field::Gradient,
-                    &self.shards.packing.tensors[tensor].extent(),
-                ) {
-                    exchange.receive(self.shards.group[from], dtype, target, keep);
+                if let Some(target) =
+                    shards.kept(offer.chunk, Field::Gradient, &packing.tensors[tensor].extent())
+                {
+                    exchange.receive(shards.group[from], packing.chunks[offer.chunk].dtype, target, keep);
                 }
             }
         }
-        self.queue.run(Work::Exchange(exchange), then);
-        Ok(())
-    }
-
-    /// The whole buffer is summed, but only the tensors on offer are taken from it.
-    fn reduce_on_gpus(&mut self, offer: &Offer) -> Result<(), Error> {
-        let (chunk, place) = (offer.chunk, self.take_offered(offer)?);
-        let (sums, dtype) = self.reduce_collectively(chunk, place)?;
-        let mut combines = Vec::new();
-        for tensor in self.still_wanted(offer) {
-            let (keep, extent) =
-                (self.gradients.sums[tensor].rewrite(), self.shards.packing.tensors[tensor].extent());
-            let source =
-                overlap(&self.shards.own_part(chunk), &extent).map(|range| Region::at(sums, dtype, range));
-            let regions = self.shards.kept(chunk, Field::Gradient, &extent).zip(source);
-            combines.extend(regions.map(|(target, source)| Combine { target, source, keep }));
-        }
-        self.queue.run(Work::Combine(combines), Then::Release(place));
-        Ok(())
-    }
-
-    /// The buffer of this rank's oldest offer.
-    fn take_offered(&mut self, offer: &Offer) -> Result<Place, Error> {
-        let oldest = self.gradients.buffers.offered.pop_front().filter(|&(chunk, _)| chunk == offer.chunk);
-        let (_, place) = oldest.ok_or(Error::BadMessage("a reduce that was not offered"))?;
-        self.gradients.buffers.reducing += 1;
-        Ok(place)
-    }
-
-    /// Sends each member its part of this rank's oldest offer, and returns the buffer.
-    fn plan_sends(&mut self, offer: &Offer, exchange: &mut Exchange) -> Result<Place, Error> {
-        let (chunk, place) = (offer.chunk, self.take_offered(offer)?);
-        let tensors = self.still_wanted(offer);
-        for (to, _) in turns(self.shards.member, self.shards.group.len()) {
-            let part = self.shards.packing.part(chunk, to);
-            for range in tensors
-                .iter()
-                .filter_map(|&tensor| overlap(&part, &self.shards.packing.tensors[tensor].extent()))
-            {
-                exchange.send(
-                    self.shards.group[to],
-                    Region::at(place, self.shards.packing.chunks[chunk].dtype, range),
-                );
-            }
-        }
-        Ok(place)
     }
 
     pub(super) fn release(&mut self, place: Place) {
         self.gradients.buffers.reducing -= 1;
         self.memory.pools.erase(Pool::Gradients, place);
-    }
-
-    /// The tensors of an offer, less those that a faster rank has since discarded.
-    fn still_wanted(&self, offer: &Offer) -> Vec<TensorId> {
-        let current =
-            offer.tensors.iter().filter(|&&(tensor, epoch)| epoch == self.gradients.sums[tensor].epoch);
-        current.map(|&(tensor, _)| tensor).collect()
-    }
-
-    fn all_in_chunk(&self, mut tensors: impl Iterator<Item = TensorId>, chunk: ChunkId) -> bool {
-        chunk < self.shards.packing.chunks.len()
-            && tensors.all(|tensor| {
-                self.shards.packing.tensors.get(tensor).is_some_and(|tensor| tensor.chunk == chunk)
-            })
     }
 }

@@ -28,7 +28,7 @@ pub fn neighbours(placement: &Placement, plan: &Plan, rank: Rank) -> BTreeSet<Ra
     let guarding = grid.slice(rank).into_iter().flat_map(|a| placement.guardians(a).map(move |b| (a, b)));
     let pairs = guarding.chain(plan.loops.iter().map(|transfer| (transfer.from, transfer.to)));
     let paired = pairs.filter(|&(a, b)| (a == rank) != (b == rank)).map(|(a, b)| a + b - rank);
-    paired.chain(Sequencer::new(grid, rank).neighbours()).collect()
+    paired.chain(Sequencer::new(grid, rank, false).neighbours()).collect()
 }
 
 impl Manager {
@@ -131,9 +131,11 @@ impl Manager {
     }
 
     fn regions_of_part(&self, member: Member) -> Vec<Region> {
-        let fields = self.shards.fields.iter().filter_map(|&(chunk, field)| {
-            self.shards.kept_for(member, chunk, field, &self.shards.packing.part(chunk, member))
-        });
+        let fields = self.shards.fields.iter().filter(|(_, field)| *field != Field::Gradient).filter_map(
+            |&(chunk, field)| {
+                self.shards.kept_for(member, chunk, field, &self.shards.packing.part(chunk, member))
+            },
+        );
         let tables = self.tables.specs.iter().enumerate().map(|(table, spec)| {
             words(Buffer::Table(table, member), 0..spec.bytes_of(member, self.shards.group.len()))
         });
@@ -153,7 +155,9 @@ impl Manager {
         let first: usize =
             self.models.manifests[..self.models.attached].iter().map(|model| model.tensors.len()).sum();
         let tensors = first..first + manifest.tensors.len();
-        self.answer(Answer::Registered(tensors.map(|tensor| self.shards.packing.position(tensor)).collect()));
+        let positions = tensors.map(|tensor| self.shards.packing.position(tensor)).collect();
+        self.prepare_launches();
+        self.answer_after_work(Vec::new(), Answer::Registered(positions));
         Ok(())
     }
 

@@ -14,8 +14,11 @@ pub(super) struct Shards {
     pub config: Config,
     pub rank: Rank,
     /// The ranks of this one's group, and its index among them.
-    pub group: Vec<Rank>,
+    pub group: Arc<[Rank]>,
     pub member: Member,
+    /// The ranks that keep the same parts in the other replicas, and its index among them.
+    pub replicas: Arc<[Rank]>,
+    pub replica: usize,
     pub placement: Arc<Placement>,
     /// The members whose parts it keeps up to date, itself first.
     pub parts: Vec<Member>,
@@ -28,7 +31,9 @@ impl Shards {
     pub fn new(config: Config, rank: Rank, placement: Arc<Placement>) -> Self {
         Self {
             rank,
-            group: config.grid.group(rank, Role::Shard),
+            group: config.grid.group(rank, Role::Shard).into(),
+            replicas: config.grid.group(rank, Role::Replicate).into(),
+            replica: config.grid.index(rank, Role::Replicate),
             member: config.grid.index(rank, Role::Shard),
             parts: placement.parts(rank),
             placement,
@@ -36,6 +41,11 @@ impl Shards {
             fields: BTreeSet::new(),
             config,
         }
+    }
+
+    /// Its number among the ranks whose offers make a round: on GPUs the whole slice, and otherwise the group.
+    pub fn offerer(&self) -> usize {
+        usize::from(self.config.has_gpu) * self.replica * self.group.len() + self.member
     }
 
     /// The field that holds a chunk's weights most exactly.

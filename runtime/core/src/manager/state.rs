@@ -43,7 +43,9 @@ impl Manager {
             .zip(&self.models.choices)
             .filter(|(model, _)| !model.tensors.is_empty());
         let choices = Vec::from_iter(models.take(MAX_CHOICES_SHOWN).map(|(_, choice)| choice.to_string()));
-        (!choices.is_empty()).then(|| choices.join("; for the next model, "))
+        let grown =
+            if self.weights.has_grown { "; the cache has since grown to hold every weight" } else { "" };
+        (!choices.is_empty()).then(|| choices.join("; for the next model, ") + grown)
     }
 
     /// What suits this rank, unless the job has the model from before. Rooms differ, so the meeting decides.
@@ -82,6 +84,7 @@ impl Manager {
                 self.load(&manifest, tensors.clone(), &saved)?;
             }
             let positions = tensors.map(|tensor| self.shards.packing.position(tensor)).collect();
+            self.prepare_launches();
             self.answer_after_work(Vec::new(), Answer::Registered(positions));
         }
         self.models.attached += 1;
@@ -120,7 +123,10 @@ impl Manager {
         self.memory.budget.foresee(&shards.config, &shards.packing, chunks.clone(), moments, &shards.parts);
         let growth = self.memory.pools.growth(&shards.config, sizes, &shards.packing.chunks, chunks.start);
         for chunk in chunks {
-            self.shards.packing.chunks[chunk].weights().for_each(|field| _ = self.allocate(chunk, field));
+            let packed = &self.shards.packing.chunks[chunk];
+            // Clearing it in the middle of a step would take a GPU from its trainer.
+            let gradient = (packed.trainable && self.shards.config.has_gpu).then_some(Field::Gradient);
+            packed.weights().chain(gradient).for_each(|field| _ = self.allocate(chunk, field));
         }
         for (pool, bytes) in growth {
             self.memory.extend(pool, bytes, &mut self.queue)?;
@@ -142,6 +148,13 @@ impl Manager {
 
     pub(super) fn check_budget(&mut self) -> Result<(), Error> {
         if self.memory.take_growth() { self.check(self.memory.budget) } else { Ok(()) }
+    }
+
+    /// What the optimizer's state has yet to take of the GPU.
+    pub(super) fn gpu_bytes_to_come(&self) -> usize {
+        let (config, budget) = (&self.shards.config, &self.memory.budget);
+        let peak = budget.peak(config, &self.shards.packing.chunks);
+        peak.bytes_in(Tier::Gpu, config) - budget.allocated.bytes_in(Tier::Gpu, config)
     }
 
     /// Fails unless there is room for `budget`.

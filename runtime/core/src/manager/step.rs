@@ -2,11 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::profile::Purpose;
 use super::{Manager, Then};
 use crate::update::gradients::Holding;
 use crate::update::optimizer::LossScale;
 use crate::{
-    Answer, Buffer, Clock, Dtype, Error, Field, IdSet, OptimizerId, Role, Rule, Step, TensorId, Update, Work,
+    Answer, Buffer, Clock, CollectiveOp, Dtype, Error, Field, IdSet, OptimizerId, Pattern, Region, Rule,
+    Step, TensorId, Update, Work,
 };
 
 /// How far the optimizers have come.
@@ -43,7 +45,12 @@ impl Manager {
         holdings: &[Holding],
         is_step: bool,
     ) -> Result<Vec<TensorId>, Error> {
-        let is_replicated = self.shards.config.grid.size(Role::Replicate) > 1;
+        let has_gpu = self.shards.config.has_gpu;
+        if has_gpu && !self.queue.trainers_launch() {
+            return Err(Error::UnevenSteps("a trainer clips or steps after it has begun to exit".into()));
+        }
+        // On GPUs each reduce has reached the replicas and the copies already.
+        let is_replicated = self.shards.replicas.len() > 1 && !has_gpu;
         let (mut held, mut scalings, mut to_average) = (Vec::new(), Vec::new(), Vec::new());
         for (tensor, holding) in tensors.iter().zip(holdings) {
             if let Some((discarder, keeper)) = holding.dispute() {
@@ -63,10 +70,12 @@ impl Manager {
                 let chunk = self.shards.packing.tensors[tensor].chunk;
                 self.allocate(chunk, Field::Gradient);
                 let factor = self.gradients.sums[tensor].rewrite();
-                let region =
-                    self.shards.kept(chunk, Field::Gradient, &self.shards.packing.tensors[tensor].extent());
-                scalings.extend(region.clone().filter(|_| factor != 1.0).map(|region| (region, factor)));
-                to_average.extend(region.filter(|_| needs_average));
+                let (shards, extent) = (&self.shards, self.shards.packing.tensors[tensor].extent());
+                let parts = &shards.parts[..if has_gpu { shards.parts.len() } else { 1 }];
+                let regions =
+                    parts.iter().filter_map(|&part| shards.kept_for(part, chunk, Field::Gradient, &extent));
+                scalings.extend(regions.clone().filter(|_| factor != 1.0).map(|region| (region, factor)));
+                to_average.extend(regions.filter(|_| needs_average));
             }
         }
         if !scalings.is_empty() {
@@ -74,20 +83,29 @@ impl Manager {
         }
         to_average.sort_by_key(|region| (region.buffer, region.range.start));
         to_average.dedup_by(|next, run| run.absorb(next));
-        // It takes the mean, so averaging again after more gradients is right.
-        let share = 1.0 / self.shards.config.grid.size(Role::Replicate) as f32;
-        for region in to_average {
-            self.sum_replicas(&region)?;
-            self.queue.run(Work::Scale(vec![(region, share)]), Then::Nothing);
-        }
-        if is_step {
+        to_average.into_iter().for_each(|region| self.average_replicas(region));
+        if is_step && !has_gpu {
             self.copy_gradients(&held);
         }
         let unmeasured = held.iter().filter(|&&tensor| self.gradients.sums[tensor].squared_norm.is_none());
         let (measured, regions) =
             unmeasured.filter_map(|&id| Some((id, self.shards.kept_of(id, Field::Gradient)?))).unzip();
+        // A rank may vote only once its copies have their gradients, even if it has none of its own to measure.
+        self.queue.drain(Vec::new());
         self.queue.run(Work::Measure(regions), Then::Report(measured));
         Ok(held)
+    }
+
+    /// It takes the mean, so averaging again after more gradients is right.
+    fn average_replicas(&mut self, region: Region) {
+        self.queue.intend(Purpose::SumReplicas);
+        let (ranks, member) = (self.shards.replicas.clone(), self.shards.replica);
+        let share = 1.0 / ranks.len() as f32;
+        let op = CollectiveOp { pattern: Pattern::AllReduce, ranks, member, owner: None, array: region };
+        op.exchanges()
+            .into_iter()
+            .for_each(|exchange| self.queue.run(Work::Exchange(exchange), Then::Nothing));
+        self.queue.run(Work::Scale(vec![(op.array, share)]), Then::Nothing);
     }
 
     /// This rank's share of the squared norm of the summed gradients.
@@ -100,8 +118,7 @@ impl Manager {
         self.gradients.non_finite =
             non_finite.map(|&tensor| self.shards.packing.tensors[tensor].chunk).collect();
         // Replicas hold the same sums, which must count once.
-        let counts = self.shards.config.grid.index(self.shards.rank, Role::Replicate) == 0;
-        if counts {
+        if self.shards.replica == 0 {
             held.iter().map(|&tensor| squared(tensor)).fold(0.0, |sum, next| sum + next)
         } else {
             0.0
@@ -193,8 +210,9 @@ impl Manager {
         self.shards.parts.iter().filter_map(update).collect()
     }
 
-    /// Turns a group's sum of scaled gradients into the mean of unscaled ones.
+    /// Turns a sum of scaled gradients into the mean of unscaled ones.
     fn mean_factor(&self) -> f32 {
-        1.0 / (self.shards.group.len() as f32 * self.progress.loss_scale.value)
+        let replicas = if self.shards.config.has_gpu { self.shards.replicas.len() } else { 1 };
+        1.0 / ((replicas * self.shards.group.len()) as f32 * self.progress.loss_scale.value)
     }
 }

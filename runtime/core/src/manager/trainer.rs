@@ -11,6 +11,7 @@ use crate::{Call, ChunkId, Parked, Started, TensorId, Waits};
 pub(super) enum Wait {
     Chunks(Vec<ChunkId>),
     GradientBuffer(ChunkId),
+    Reduces,
     Read,
     /// The offset of a slot.
     Pull(usize),
@@ -28,7 +29,7 @@ impl Wait {
             Self::Leave => "is exiting",
             Self::LoopState(_) => "is fetching its loop state",
             Self::Pull(_) => "is pulling History rows",
-            Self::GradientBuffer(_) => "is sending gradients",
+            Self::GradientBuffer(_) | Self::Reduces => "is sending gradients",
             Self::Meeting(meeting) => meeting.topic.describe(),
         }
     }
@@ -67,7 +68,7 @@ impl Trainer {
     pub fn pass_time(&mut self, now: Duration, is_held: bool) {
         let seconds = now.saturating_sub(std::mem::replace(&mut self.now, now)).as_secs_f64();
         match self.wait {
-            Some(Wait::GradientBuffer(_)) => self.waits.gradients += seconds,
+            Some(Wait::GradientBuffer(_) | Wait::Reduces) => self.waits.gradients += seconds,
             Some(Wait::Meeting(_) | Wait::Leave) => self.waits.ranks += seconds,
             Some(_) => self.waits.weights += seconds,
             None if is_held => self.waits.ranks += seconds,

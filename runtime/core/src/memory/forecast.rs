@@ -84,6 +84,11 @@ impl Forecast {
         !self.strayed
     }
 
+    /// Whether it has seen a step. Until then it guesses from the order of packing.
+    pub fn is_informed(&self) -> bool {
+        self.last_stepped.is_some()
+    }
+
     /// Equal on ranks that have used the same chunks in the same order since the last step.
     pub fn digest(&self) -> u64 {
         let mut hasher = DefaultHasher::new();

@@ -1,10 +1,12 @@
 //! The memory that a rank shares with its trainer, by purpose.
 
+use std::ops::Range;
+
+use crate::client::outbox::MAX_OPEN;
 use crate::layout::packing::Chunk;
 use crate::memory::pins::{MAX_SLAB_BYTES, MAX_SLABS};
 use crate::memory::store::BufferStore;
-use crate::update::outbox::MAX_OPEN;
-use crate::{Config, Error, PUSHES, Place, Sizes, SlabId};
+use crate::{Config, Error, Field, PUSHES, Place, Sizes, SlabId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Pool {
@@ -16,8 +18,8 @@ pub(crate) enum Pool {
     Overflow,
     /// Gradients on their way to a reduce.
     Gradients,
-    /// Sums that NCCL cannot make in a gradient buffer.
-    Sums,
+    /// Where NCCL makes sums that a gradient buffer cannot hold, and gathers what this rank does not want.
+    Spare,
 }
 
 impl Pool {
@@ -43,6 +45,8 @@ impl Pool {
 pub(crate) struct Pools {
     stores: [BufferStore; 5],
     slabs: usize,
+    /// The newest slab of [`Pool::Spare`], which is the largest, and its size.
+    spare: Option<(SlabId, usize)>,
 }
 
 impl Pools {
@@ -69,12 +73,35 @@ impl Pools {
             let is_short = missing > 0 || self.stores[pool as usize].largest_slab() < largest;
             is_short.then_some((pool, missing.max(largest)))
         };
-        Pool::SIZED.into_iter().filter_map(slab).collect()
+        let widened = Pool::Gradients.among(chunks).filter(|_| config.has_gpu).filter_map(|chunk| {
+            let dtype = config.dtype(chunk.dtype, Field::Gradient);
+            (dtype != chunk.dtype).then(|| chunk.block_bytes_in(dtype))
+        });
+        let spare = widened.max().filter(|&bytes| self.spare(bytes).is_none());
+        Pool::SIZED.into_iter().filter_map(slab).chain(spare.map(|bytes| (Pool::Spare, bytes))).collect()
+    }
+
+    /// The slabs to add so that the cache holds all of `chunks` at once.
+    pub fn growth_for_all(&self, chunks: &[Chunk]) -> Vec<(Pool, usize)> {
+        let slab = |pool: Pool| {
+            let missing = pool.block_sizes(chunks).sum::<usize>().saturating_sub(self.capacity(pool));
+            pool.block_sizes(chunks).max().filter(|_| missing > 0).map(|largest| (pool, missing.max(largest)))
+        };
+        [Pool::Floating, Pool::Fused].into_iter().filter_map(slab).collect()
+    }
+
+    /// The start of the spare slab, if that has so many bytes.
+    pub fn spare(&self, bytes: usize) -> Option<Place> {
+        self.spare.filter(|&(_, room)| bytes <= room).map(|(slab, _)| Place { slab, offset: 0 })
+    }
+
+    pub fn slabs(&self) -> Range<SlabId> {
+        PUSHES + 1..PUSHES + 1 + self.slabs
     }
 
     /// Adds a slab, which the caller must have allocated.
     pub fn extend(&mut self, pool: Pool, bytes: usize) -> Result<SlabId, Error> {
-        let slab = PUSHES + 1 + self.slabs;
+        let slab = self.slabs().end;
         if slab >= MAX_SLABS || bytes > MAX_SLAB_BYTES {
             return Err(Error::Limit(format!(
                 "a rank can share {MAX_SLABS} allocations of {MAX_SLAB_BYTES} bytes with its trainer; \
@@ -82,6 +109,9 @@ impl Pools {
             )));
         }
         self.slabs += 1;
+        if pool == Pool::Spare {
+            self.spare = Some((slab, bytes));
+        }
         self.stores[pool as usize].extend(slab, bytes);
         Ok(slab)
     }

@@ -19,7 +19,7 @@ pub struct Place {
 }
 
 impl Place {
-    fn after(self, bytes: usize) -> Self {
+    pub(crate) fn after(self, bytes: usize) -> Self {
         Self { offset: self.offset + bytes, ..self }
     }
 }

@@ -58,6 +58,8 @@ pub(crate) struct Tally {
     pub unsharded: BTreeMap<String, u64>,
     /// The first tensor whose gradient is not finite.
     pub non_finite: Option<TensorId>,
+    /// The least that any rank has to spare of its GPU, if they have all measured it.
+    pub room_bytes: Option<usize>,
     pub sum: f64,
 }
 
@@ -96,6 +98,7 @@ impl Attendance {
         ours.trace = ours.trace.filter(|_| ours.trace == theirs.trace);
         ours.pushes.extend(theirs.pushes);
         ours.choice = ours.choice.into_iter().chain(theirs.choice).min();
+        ours.room_bytes = ours.room_bytes.min(theirs.room_bytes);
         ours.sum += theirs.sum;
         Ok(self)
     }

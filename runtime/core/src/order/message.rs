@@ -12,7 +12,8 @@ pub struct Message(pub(crate) Kind);
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Kind {
     /// Up: these members have set a block aside for a chunk. If it is urgent, no one else is waited for.
-    Want { chunk: ChunkId, members: IdSet, urgent: bool },
+    /// The sender had seen so many `gathers` of the chunk that reach every member.
+    Want { chunk: ChunkId, members: IdSet, urgent: bool, gathers: u64 },
     /// Up: the next offer of each member below that has one.
     Offers(Round),
     /// Up: a member is out of gradient buffers, so go on without the ranks that are late.
@@ -21,8 +22,10 @@ pub(crate) enum Kind {
     Read(usize, Access),
     /// Up: this member wants rows.
     Pull(usize, Batch),
-    /// Up: this member's trainer is about to exit.
-    Leave(usize),
+    /// Up, through the slice: a trainer is about to exit.
+    Leave,
+    /// Up, through the slice: every rank below has finished its NCCL calls.
+    Drained,
     /// Up: every rank below is at a meeting, and has made its last offer before it.
     Attend(Attendance),
     /// Up, between slices: every slice below is at a meeting of the whole job.
@@ -60,8 +63,10 @@ pub(crate) enum Order {
     Read(usize, Access),
     /// Send these rows to this member.
     Pull(usize, Batch),
-    /// Use NCCL no more, since this member's trainer is about to exit.
-    Leave(usize),
+    /// Use NCCL no more, since a trainer is about to exit.
+    Leave,
+    /// Every rank has finished its NCCL calls.
+    Drained,
     /// Carry out the call that everyone made.
     Meet(Tally),
 }

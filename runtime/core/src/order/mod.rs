@@ -3,10 +3,12 @@
 //! Requests are pooled on their way up a tree; its root turns them into orders and sends those down. The tree
 //! has three levels: the members of a group, the groups of a slice, and the slices of the job.
 //!
-//! - A *want* rises once the whole subtree shares it, or at once if it is urgent.
+//! - A *want* rises once the whole subtree shares it, or at once if it is urgent. An NCCL gather reaches every
+//!   member, so it also settles the wants that it meets on its way down.
 //! - *Offers* rise in rounds. Round `k` holds the `k`th offer of every member that is not yet at the next
 //!   meeting, whichever chunk that is. So sums have one order whatever the timing, and a rank needs only one
 //!   gradient buffer to make progress. Only `CloseRound` closes a round without a member.
+//!   On GPUs a round spans the slice, so that each reduce is summed over the replicas at once.
 //! - *Attendance* rises once the whole subtree attends, behind all of its offers.
 //! - A *vote* rises once the whole subtree has cast it, or a later one.
 
@@ -54,7 +56,12 @@ pub(crate) struct Sequencer {
     /// Empty unless this rank leads its slice.
     job: Branch,
     wants: BTreeMap<ChunkId, IdSet>,
+    /// How often each chunk has been gathered through NCCL.
+    gathers: BTreeMap<ChunkId, u64>,
+    has_gpu: bool,
+    has_nccl: bool,
     sources: BTreeMap<Rank, Source>,
+    drained: usize,
     attendances: BTreeMap<Rank, Attendance>,
     arrivals: BTreeMap<Rank, Arrival>,
     /// This slice's tally, while it waits for the other slices.
@@ -66,17 +73,23 @@ pub(crate) struct Sequencer {
 }
 
 impl Sequencer {
-    pub fn new(grid: &Grid, rank: Rank) -> Self {
+    pub fn new(grid: &Grid, rank: Rank, has_gpu: bool) -> Self {
         let branch = |role, takes_part: bool| match takes_part {
             true => Branch::of(&grid.group(rank, role), grid.index(rank, role)),
             false => Branch::default(),
         };
         let group = branch(Role::Shard, true);
+        let slice = branch(Role::Replicate, group.parent.is_none());
+        let sources = group.children.iter().chain(slice.children.iter().filter(|_| has_gpu)).chain([&rank]);
         Self {
             rank,
-            slice: branch(Role::Replicate, group.parent.is_none()),
+            sources: sources.map(|&from| (from, Source::default())).collect(),
+            slice,
             job: branch(Role::Model, grid.data_rank(rank) == 0),
-            sources: group.children.iter().chain([&rank]).map(|&from| (from, Source::default())).collect(),
+            gathers: BTreeMap::new(),
+            has_gpu,
+            has_nccl: has_gpu,
+            drained: 0,
             group,
             wants: BTreeMap::new(),
             attendances: BTreeMap::new(),
@@ -100,23 +113,32 @@ impl Sequencer {
 
     /// Takes a message from a neighbour, or from this rank's own manager.
     pub fn receive(&mut self, from: Rank, kind: Kind) -> Result<(), Error> {
-        let in_group = self.sources.contains_key(&from);
+        let in_group = from == self.rank || self.group.children.contains(&from);
+        let is_source = self.sources.contains_key(&from);
         match kind {
-            Kind::Want { chunk, members, urgent } if in_group => self.want(chunk, &members, urgent),
+            Kind::Want { chunk, gathers, .. } if in_group && gathers < self.gathers_of(chunk) => {}
+            Kind::Want { chunk, members, urgent, .. } if in_group => self.want(chunk, &members, urgent),
             Kind::Read(member, access) if in_group => {
                 self.raise(Kind::Read(member, access.clone()), Order::Read(member, access));
             }
             Kind::Pull(member, batch) if in_group => {
                 self.raise(Kind::Pull(member, batch.clone()), Order::Pull(member, batch));
             }
-            Kind::Leave(member) if in_group => self.raise(Kind::Leave(member), Order::Leave(member)),
-            Kind::Offers(round) if in_group => {
+            Kind::Leave if is_source && !self.has_nccl => {}
+            Kind::Leave if is_source => self.raise(Kind::Leave, Order::Leave),
+            Kind::Drained if is_source => {
+                self.drained += 1;
+                if self.drained == self.sources.len() {
+                    self.raise(Kind::Drained, Order::Drained);
+                }
+            }
+            Kind::Offers(round) if is_source => {
                 let source = self.sources.entry(from).or_default();
                 source.rounds.push_back(round);
                 source.late = false;
                 self.close_rounds();
             }
-            Kind::CloseRound if in_group => self.close_round_early(),
+            Kind::CloseRound if is_source => self.close_round_early(),
             Kind::Attend(attendance) if in_group || self.slice.children.contains(&from) => {
                 self.attendances.insert(from, attendance);
                 self.close_rounds();
@@ -147,14 +169,20 @@ impl Sequencer {
         Ok(())
     }
 
-    fn want(&mut self, chunk: ChunkId, members: &IdSet, urgent: bool) {
+    /// Takes the want of `members`: this rank, or some below it.
+    pub fn want(&mut self, chunk: ChunkId, members: &IdSet, urgent: bool) {
         let mut pooled = self.wants.remove(&chunk).unwrap_or_default();
         pooled.merge(members);
         if !urgent && pooled.len() < self.group.span {
             self.wants.insert(chunk, pooled);
         } else if self.group.parent.is_some() || !pooled.is_empty() {
-            self.raise(Kind::Want { chunk, members: pooled.clone(), urgent }, Order::Gather(chunk, pooled));
+            let want = Kind::Want { chunk, members: pooled.clone(), urgent, gathers: self.gathers_of(chunk) };
+            self.raise(want, Order::Gather(chunk, pooled));
         }
+    }
+
+    fn gathers_of(&self, chunk: ChunkId) -> u64 {
+        self.gathers.get(&chunk).copied().unwrap_or(0)
     }
 
     fn vote(&mut self, from: Rank, serial: Serial) {
@@ -174,7 +202,7 @@ impl Sequencer {
             self.sources.values_mut().for_each(|source| source.late |= source.rounds.is_empty());
             self.close_rounds();
         }
-        if let Some(parent) = self.group.parent {
+        if let Some(parent) = self.parent_for(self.has_gpu) {
             self.send(parent, Kind::CloseRound);
         }
     }
@@ -197,7 +225,7 @@ impl Sequencer {
     }
 
     fn close_attendance(&mut self) -> Result<(), Error> {
-        let expected = self.sources.len() + self.slice.children.len();
+        let expected = 1 + self.group.children.len() + self.slice.children.len();
         let Some(attendance) = pool(&mut self.attendances, expected, Attendance::merge)? else {
             return Ok(());
         };
@@ -232,19 +260,39 @@ impl Sequencer {
         Ok(())
     }
 
-    /// Passes a request up the group's tree or, at its root, makes it an order.
+    /// Passes a request up the tree or, at its root, makes it an order.
     fn raise(&mut self, request: Kind, order: Order) {
-        match self.group.parent {
+        match self.parent_for(self.spans_slice(&order)) {
             Some(parent) => self.send(parent, request),
             None => self.order(order),
         }
     }
 
     fn order(&mut self, order: Order) {
-        let replicas = if matches!(order, Order::Meet(_)) { self.slice.children.as_slice() } else { &[] };
+        match order {
+            Order::Gather(chunk, _) if self.has_nccl => {
+                self.wants.remove(&chunk);
+                *self.gathers.entry(chunk).or_default() += 1;
+            }
+            Order::Leave => self.has_nccl = false,
+            _ => {}
+        }
+        let replicas = if self.spans_slice(&order) { self.slice.children.as_slice() } else { &[] };
         let children = self.group.children.iter().chain(replicas);
         self.outputs.extend(children.map(|&to| Output::Send(to, Message(Kind::Order(order.clone())))));
         self.outputs.push_back(Output::Order(order));
+    }
+
+    fn spans_slice(&self, order: &Order) -> bool {
+        match order {
+            Order::Meet(_) | Order::Leave | Order::Drained => true,
+            Order::Reduce(_) => self.has_gpu,
+            Order::Gather(..) | Order::Read(..) | Order::Pull(..) => false,
+        }
+    }
+
+    fn parent_for(&self, spans_slice: bool) -> Option<Rank> {
+        if spans_slice { self.parent_in_slice() } else { self.group.parent }
     }
 
     fn parent_in_slice(&self) -> Option<Rank> {

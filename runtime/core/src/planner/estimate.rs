@@ -43,13 +43,7 @@ impl Estimate {
         let (grid, guess) = (&config.grid, there_and_back(manifest));
         let nodes = Vec::from_iter(0..grid.world_size() / config.room.ranks);
         let start = Planner::new(config.clone(), Placement::new(grid, &nodes, *peer_copies).parts(0).len());
-        let (mut planner, choice) = start.with(manifest)?;
-        let widens = config.reduce_in_fp32 && config.precision != Dtype::Fp32;
-        if config.has_gpu && (widens || grid.size(Role::Replicate) > 1) {
-            // NCCL makes these sums in a slab of their own.
-            planner.budget.add_slab(planner.packing.widest_bytes());
-        }
-
+        let (planner, choice) = start.with(manifest)?;
         let order = order.as_ref().unwrap_or(&guess);
         let traffic = StepTraffic::replay(&planner, order);
         let blind = start.quickest(manifest, &guess, Links::usual(config))?;

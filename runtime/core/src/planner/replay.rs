@@ -22,8 +22,7 @@ impl Links {
     /// What a job assumes. If it measured them, two runs might pick different chunks, and differ in their last bits.
     pub fn usual(config: &Config) -> Self {
         match config.has_gpu {
-            // The sidecar's kernels wait for their turn on the GPU.
-            true => Self { bytes_per_second: 25e9, latency_seconds: 1e-3 },
+            true => Self { bytes_per_second: 100e9, latency_seconds: 1e-4 },
             false => Self { bytes_per_second: 2e9, latency_seconds: 1e-4 },
         }
     }

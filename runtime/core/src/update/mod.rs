@@ -2,4 +2,3 @@
 
 pub(crate) mod gradients;
 pub(crate) mod optimizer;
-pub(crate) mod outbox;

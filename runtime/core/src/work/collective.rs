@@ -1,12 +1,12 @@
 //! Movements that take a whole group, in place, as NCCL does them.
 
-use std::ops::Range;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use crate::layout::packing::split;
 use crate::work::turns;
-use crate::{Dtype, Exchange, Incoming, Outgoing, Rank, Region};
+use crate::{Exchange, Incoming, Outgoing, Rank, Region};
 
 /// What becomes of an array of which each member has a part.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -21,40 +21,30 @@ pub enum Pattern {
 
 /// One member's share of such a movement.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct CollectiveOp<R = Region> {
+pub struct CollectiveOp {
     /// What happens.
     pub pattern: Pattern,
     /// The members, in order.
-    pub ranks: Vec<Rank>,
+    pub ranks: Arc<[Rank]>,
     /// This rank's index among them.
     pub member: usize,
     /// The member whose part is the whole array. Otherwise a gather's or reduce's parts are equal and aligned.
     pub owner: Option<usize>,
     /// The array.
-    pub array: R,
+    pub array: Region,
 }
 
-impl<R> CollectiveOp<R> {
-    /// The same movement of another array.
-    pub fn of<S>(&self, array: S) -> CollectiveOp<S> {
-        CollectiveOp {
-            pattern: self.pattern,
-            ranks: self.ranks.clone(),
-            member: self.member,
-            owner: self.owner,
-            array,
-        }
-    }
-
-    /// The same result from exchanges. The array has `len` elements of `dtype`, and `slice` gives some of them.
-    pub fn exchanges(&self, dtype: Dtype, len: usize, slice: impl Fn(Range<usize>) -> R) -> Vec<Exchange<R>> {
-        let (own, size) = (self.member, self.ranks.len());
+impl CollectiveOp {
+    /// The same result from exchanges.
+    pub fn exchanges(&self) -> Vec<Exchange> {
+        let (own, size, dtype, len) =
+            (self.member, self.ranks.len(), self.array.dtype, self.array.range.len());
         let part = |member| {
             let range = match self.owner {
                 Some(owner) => 0..if owner == member { len } else { 0 },
                 None => split(0..len, size, member),
             };
-            (!range.is_empty()).then(|| slice(range))
+            (!range.is_empty()).then(|| self.array.slice(range))
         };
         let exchange = |sums: bool| {
             let mut exchange = Exchange::default();

@@ -2,13 +2,14 @@
 
 pub(crate) mod collective;
 pub(crate) mod detour;
+pub(crate) mod launch;
 pub(crate) mod span;
 
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{ChunkId, CollectiveOp, Dtype, Member, OptimizerId, Piece, Place, Rank, Rule, SlabId, TableId};
+use crate::{ChunkId, Dtype, Launch, Member, OptimizerId, Piece, Place, Rank, Rule, SlabId, TableId};
 
 /// One of the arrays that a rank keeps for its part of a chunk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -23,8 +24,8 @@ pub enum Field {
     Moment(OptimizerId, usize),
 }
 
-/// An allocation on the device. It is zero at first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+/// An allocation on the device. It is zero at first, unless it is a slab.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Buffer {
     /// Memory that the trainer maps too.
     Slab(SlabId),
@@ -39,7 +40,7 @@ pub enum Buffer {
 }
 
 /// Consecutive elements of a buffer.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Region {
     /// The allocation.
     pub buffer: Buffer,
@@ -78,7 +79,7 @@ impl Region {
 }
 
 /// Elements to send.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Outgoing<R = Region> {
     /// The receiver, which may be the sender.
     pub to: Rank,
@@ -87,7 +88,7 @@ pub struct Outgoing<R = Region> {
 }
 
 /// Elements to receive: `target = keep * target + received`.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Incoming<R = Region> {
     /// The sender.
     pub from: Rank,
@@ -103,7 +104,7 @@ pub struct Incoming<R = Region> {
 ///
 /// What one rank sends to another is one stream, however each of them cuts it into regions. Rank `i` of a
 /// group sends to `i, i + 1, ...` and receives from `i, i - 1, ...`, so no link is asked for twice at once.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Exchange<R = Region> {
     /// In order; those to one rank are adjacent.
     pub sends: Vec<Outgoing<R>>,
@@ -141,7 +142,7 @@ pub(crate) fn turns(member: usize, size: usize) -> impl Iterator<Item = (usize, 
 }
 
 /// `target = keep * target + source` within one rank, between any two types.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Combine {
     /// What changes.
     pub target: Region,
@@ -149,6 +150,13 @@ pub struct Combine {
     pub source: Region,
     /// With zero the target is not read.
     pub keep: f32,
+}
+
+impl Combine {
+    /// Its source and its target.
+    pub fn operands(&self) -> [(&Region, Use); 2] {
+        [(&self.source, Use::Read), (&self.target, Use::of_target(self.keep))]
+    }
 }
 
 /// Scattered rows of a table, and the same rows end to end.
@@ -228,8 +236,8 @@ impl Use {
 pub enum Work {
     /// Moves elements between the host memories of ranks.
     Exchange(Exchange),
-    /// Moves elements between the GPUs of a whole group, within a slab.
-    CollectiveOp(CollectiveOp),
+    /// Has the trainer queue these on its GPU. That counts as done, for whatever follows it on the GPU.
+    Launch(Vec<Launch>),
     /// Moves elements within this rank, in order.
     Combine(Vec<Combine>),
     /// Copies rows out of a table.
@@ -247,6 +255,20 @@ pub enum Work {
 }
 
 impl Work {
+    /// The memory that its kernels use.
+    pub(crate) fn operands(&self) -> Vec<(&Region, Use)> {
+        match self {
+            Self::Combine(combines) => combines.iter().flat_map(Combine::operands).collect(),
+            Self::Scale(regions) => {
+                regions.iter().map(|(region, by)| (region, Use::of_target(*by))).collect()
+            }
+            Self::Measure(regions) => regions.iter().map(|region| (region, Use::Read)).collect(),
+            Self::Update(updates) => updates.iter().flat_map(Update::operands).collect(),
+            Self::Load(pieces) => pieces.iter().map(|piece| (&piece.region, Use::Overwrite)).collect(),
+            Self::Exchange(_) | Self::Launch(_) | Self::Take(_) | Self::Put(_) => Vec::new(),
+        }
+    }
+
     /// Whether it writes to weights, moments or tables.
     pub fn changes_state(&self) -> bool {
         let is_state = |region: &Region| match region.buffer {
@@ -257,7 +279,7 @@ impl Work {
             Self::Exchange(exchange) => exchange.receives.iter().any(|receive| is_state(&receive.target)),
             Self::Combine(combines) => combines.iter().any(|combine| is_state(&combine.target)),
             Self::Put(_) | Self::Update(_) | Self::Load(_) => true,
-            Self::CollectiveOp(_) | Self::Take(_) | Self::Scale(_) | Self::Measure(_) => false,
+            Self::Launch(_) | Self::Take(_) | Self::Scale(_) | Self::Measure(_) => false,
         }
     }
 }

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use shardkeep_core::{
-    Buffer, Clock, CollectiveOp, Config, Grid, IdSet, OptimizerId, Rank, Region, Role, Rule, Step, TensorId,
-    Tier, Work,
+    Clock, Config, Grid, IdSet, Launch, OptimizerId, Rank, Region, Role, Rule, Step, TensorId, Tier, Use,
+    Work,
 };
 
 use crate::program::{Op, pattern};
@@ -22,7 +22,11 @@ pub fn assert_apart<'a>(rank: Rank, work: &Work, in_use: impl Iterator<Item = &'
         Work::Combine(combines) => {
             combines.iter().flat_map(|combine| [&combine.target, &combine.source]).collect()
         }
-        Work::CollectiveOp(op) => vec![&op.array],
+        // A drain only waits.
+        Work::Launch(launches) => {
+            let moving = launches.iter().filter(|launch| !launch.waits());
+            moving.flat_map(Launch::operands).map(|(region, _)| region).collect()
+        }
         _ => return,
     };
     for used in in_use {
@@ -34,15 +38,21 @@ pub fn assert_apart<'a>(rank: Rank, work: &Work, in_use: impl Iterator<Item = &'
     }
 }
 
-/// Fails unless an exchange keeps to the host's memory, and NCCL to the slabs of a GPU.
+/// Fails unless an exchange keeps to the host's memory, and a launch to what the trainer maps.
 pub fn assert_tiers(work: &Work, config: &Config) {
     match work {
         Work::Exchange(exchange) => {
             assert!(exchange.sends.iter().all(|send| config.tier(send.source.buffer) == Tier::Host));
             assert!(exchange.receives.iter().all(|receive| config.tier(receive.target.buffer) == Tier::Host));
         }
-        Work::CollectiveOp(CollectiveOp { array: Region { buffer, .. }, .. }) => {
-            assert!(matches!(buffer, Buffer::Slab(_)) && config.tier(*buffer) == Tier::Gpu);
+        Work::Launch(launches) => {
+            for (Region { buffer, .. }, how) in launches.iter().flat_map(Launch::operands) {
+                assert!(if how == Use::Read {
+                    config.is_mapped(*buffer)
+                } else {
+                    config.is_writable(*buffer)
+                });
+            }
         }
         _ => {}
     }

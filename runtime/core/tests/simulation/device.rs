@@ -4,7 +4,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use shardkeep_core::{Buffer, CollectiveOp, Combine, Dtype, Exchange, Rank, Region, Rule, Update, Work};
+use shardkeep_core::{Buffer, Combine, Dtype, Exchange, Launch, Rank, Region, Rule, Update, Work};
 
 /// One cell for every two bytes. An element is in its first cell.
 #[derive(Default)]
@@ -69,8 +69,8 @@ pub struct Device {
     pub queue: VecDeque<Work>,
     /// Which of them must be done whatever happens.
     pub are_commits: VecDeque<bool>,
-    /// How many of its exchanges are done, if it is a collective operation.
-    stage: usize,
+    /// What is left of it, if it is a batch of launches.
+    stages: VecDeque<Work>,
     sent: usize,
     received: usize,
 }
@@ -89,17 +89,28 @@ impl Device {
 
     /// Takes the running item as far as it can go. Once it is done, returns what it measured.
     pub fn advance(&mut self, rank: Rank, wires: &mut Wires) -> Option<Vec<f64>> {
-        let work = self.queue.pop_front()?;
-        let mut is_done = true;
-        match &work {
-            Work::Exchange(exchange) => is_done = self.exchange(rank, exchange, wires),
-            Work::CollectiveOp(op @ CollectiveOp { array, .. }) => {
-                let exchanges = op.exchanges(array.dtype, array.range.len(), |range| array.slice(range));
-                while self.stage < exchanges.len() && self.exchange(rank, &exchanges[self.stage], wires) {
-                    self.stage += 1;
-                }
-                is_done = self.stage == exchanges.len();
-            }
+        if self.stages.is_empty() {
+            self.stages = match self.queue.front()? {
+                Work::Launch(launches) => launches.iter().flat_map(stages).collect(),
+                work => [work.clone()].into(),
+            };
+        }
+        let mut measured = Vec::new();
+        while let Some(work) = self.stages.pop_front() {
+            let Some(more) = self.perform(&work, rank, wires) else {
+                self.stages.push_front(work);
+                return None;
+            };
+            measured.extend(more);
+        }
+        self.queue.pop_front();
+        Some(measured)
+    }
+
+    fn perform(&mut self, work: &Work, rank: Rank, wires: &mut Wires) -> Option<Vec<f64>> {
+        match work {
+            Work::Exchange(exchange) => return self.exchange(rank, exchange, wires).then(Vec::new),
+            Work::Launch(_) => unreachable!("it is cut into stages"),
             Work::Combine(combines) => {
                 for Combine { target, source, keep } in combines {
                     let values = self.memory.read(source);
@@ -121,11 +132,6 @@ impl Device {
             }
             Work::Update(updates) => updates.iter().for_each(|update| self.update(update)),
         }
-        if !is_done {
-            self.queue.push_front(work);
-            return None;
-        }
-        self.stage = 0;
         Some(Vec::new())
     }
 
@@ -194,6 +200,18 @@ impl Device {
             let weights = self.memory.read(&update.master);
             self.memory.write(working, weights);
         }
+    }
+}
+
+/// The same result from the sidecar's kinds of work. Streams are the concern of the timed simulation.
+fn stages(launch: &Launch) -> Vec<Work> {
+    match launch.clone() {
+        Launch::Join(..) | Launch::Drain(_) => Vec::new(),
+        Launch::Combine(combine) => vec![Work::Combine(vec![combine])],
+        Launch::Scale(region, factor) => vec![Work::Scale(vec![(region, factor)])],
+        Launch::Collective(op) => op.exchanges().into_iter().map(Work::Exchange).collect(),
+        Launch::SendReceive(_, exchange) => vec![Work::Exchange(exchange)],
+        Launch::Measure(regions) => vec![Work::Measure(regions)],
     }
 }
 

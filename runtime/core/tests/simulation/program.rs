@@ -24,6 +24,7 @@ pub enum Op {
     Linger(TensorId),
     Gradient(TensorId, f32),
     EndBackward,
+    AwaitReduces,
     Discard(IdSet),
     ReadWeights(TensorId),
     ReadMomentum(TensorId, usize),
@@ -123,6 +124,7 @@ pub fn random(seed: u64, ranks: RangeInclusive<usize>) -> Job {
             slice: Rng::with_seed(script_seed ^ (slice + 1) << 32),
             own: rng.fork(),
             precision: config.precision,
+            has_gpu: config.has_gpu,
             tensors: Vec::new(),
             layers: Vec::new(),
             ops: Vec::new(),
@@ -164,6 +166,7 @@ struct Author {
     slice: Rng,
     own: Rng,
     precision: Dtype,
+    has_gpu: bool,
     tensors: Vec<TensorSpec>,
     /// The weights of each operator of a forward pass.
     layers: Vec<Vec<TensorId>>,
@@ -271,6 +274,7 @@ impl Author {
                 }
             }
             self.ops.push(Op::EndBackward);
+            self.ops.extend((self.has_gpu && trains).then_some(Op::AwaitReduces));
             self.ops.extend(held.map(|_| Op::Release));
         }
     }

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::hash::{DefaultHasher, Hash};
 
 use shardkeep_core::{
-    Access, Answer, Buffer, Call, ChunkId, Dtype, Field, LoopState, Outbox, Parked, Pins, Place, Position,
-    Rank, Region, Request, Started, TensorId, TensorSpec, WINDOW,
+    Access, Answer, Borrowed, Borrower, Buffer, Call, ChunkId, Dtype, Field, LoopState, Outbox, Parked, Pins,
+    Place, Position, Rank, Region, Request, Started, TensorId, TensorSpec, WINDOW,
 };
 
 use crate::checkers::{Reference, assert_multiple};
@@ -40,7 +40,7 @@ pub struct Trainer {
     pub has_left: bool,
     tensors: Vec<(TensorSpec, Position)>,
     outbox: Outbox,
-    last_used: Vec<ChunkId>,
+    borrower: Borrower,
     borrowed: Vec<Vec<(TensorId, Region)>>,
     open: BTreeMap<ChunkId, Vec<Region>>,
     lingering: Option<ChunkId>,
@@ -79,7 +79,7 @@ impl Trainer {
         let Some(question) = self.begin(&op, around) else { return Next::Continue };
         if let Request::Meet(..) = question {
             self.flush();
-            self.last_used.clear();
+            self.borrower.used(&[]);
             match self.kept_models.checked_sub(1) {
                 Some(left) => self.kept_models = left,
                 None => around.reference.attend(self.rank, &op),
@@ -141,6 +141,7 @@ impl Trainer {
                 self.requests.push(Request::Discard(tensors.clone()));
                 return None;
             }
+            Op::AwaitReduces => return Some(Request::AwaitReduces),
             Op::EndBackward | Op::Barrier => {
                 self.flush();
                 return None;
@@ -157,7 +158,7 @@ impl Trainer {
                 self.tensors.extend(manifest.tensors.into_iter().zip(positions));
             }
             (Op::Recall, Answer::Recalled(note)) => note.into_iter().for_each(|note| self.skip(&note.bytes)),
-            (Op::Write(..), Answer::Done) => {}
+            (Op::Write(..) | Op::AwaitReduces, Answer::Done) => {}
             (Op::Leave, Answer::Done) => self.has_left = true,
             (Op::Share(_), Answer::Done) => {
                 around.reference.assert_shared(self.rank, around.memory.read(&window(1))[0]);
@@ -214,15 +215,17 @@ impl Trainer {
 
     fn borrow(&mut self, tensors: &[TensorId], around: &mut Surroundings<'_>) -> Option<Request> {
         let chunks = self.chunks(tensors);
-        let is_repeat = std::mem::replace(&mut self.last_used, chunks.clone()) == chunks;
-        let places: Vec<_> = chunks.iter().map_while(|&chunk| around.pins.pin(chunk)).collect();
-        if places.len() < chunks.len() {
-            chunks[..places.len()].iter().for_each(|&chunk| around.pins.unpin(chunk));
-            return Some(Request::Need(chunks));
+        match self.borrower.borrow(&chunks, around.pins) {
+            Borrowed::Hit(places, news) => {
+                self.requests.extend(news);
+                self.hold(tensors, &places, around);
+                None
+            }
+            Borrowed::Miss(need) => {
+                self.borrower.used(&chunks);
+                Some(need)
+            }
         }
-        self.requests.extend((!is_repeat).then_some(Request::Use(chunks)));
-        self.hold(tensors, &places, around);
-        None
     }
 
     fn hold(&mut self, tensors: &[TensorId], places: &[Place], around: &mut Surroundings<'_>) {

@@ -314,7 +314,7 @@ impl World {
         *has_device_turn = false;
         device.queue.front().inspect(|work| assert_apart(rank, work, trainer.in_use()));
         assert!(
-            !(trainer.has_left && matches!(device.queue.front(), Some(Work::CollectiveOp(_)))),
+            !(trainer.has_left && matches!(device.queue.front(), Some(Work::Launch(_)))),
             "nobody can launch it"
         );
         if let Some(measured) = device.advance(rank, &mut self.wires) {

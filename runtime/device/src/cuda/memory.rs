@@ -103,7 +103,7 @@ impl Vram {
 
     pub(super) fn shared(stream: &Arc<Stream>, bytes: usize) -> io::Result<Self> {
         let pages = Pages::new(stream.context, bytes)?;
-        Self::cleared(stream, pages.address, bytes, Origin::Shared(pages))
+        Ok(Self { address: pages.address, bytes, user: Some(stream.clone()), origin: Origin::Shared(pages) })
     }
 
     pub(super) fn in_arena(stream: &Arc<Stream>, part: Part, bytes: usize) -> io::Result<Self> {

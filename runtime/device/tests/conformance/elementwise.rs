@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use shardkeep_core::Dtype;
-use shardkeep_device::{Array, cpu};
+use shardkeep_device::{Array, Rights, cpu};
 
 use crate::arrays::{DTYPES, LENGTHS, Probe, noise, rounded};
 
@@ -12,7 +12,7 @@ fn type_pairs() -> impl Iterator<Item = (Dtype, Dtype)> {
 }
 
 pub fn new_memory_is_zero(device: &impl Probe) {
-    for memory in [device.allocate(5000).unwrap(), device.share(5000).unwrap().0] {
+    for memory in [device.allocate(5000).unwrap(), device.allocate_mappable(5000, Rights::Write).unwrap()] {
         assert_eq!(
             device.load(&Array { memory: Arc::new(memory), dtype: Dtype::Bf16, range: 0..2500 }),
             [0; 5000]

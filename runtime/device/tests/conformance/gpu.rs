@@ -73,7 +73,6 @@ fn shared_memory_outlives_the_one_who_made_it() {
     let array = |memory| Array { memory: Arc::new(memory), dtype: Dtype::Fp32, range: 0..100 };
     let (made, fd) = sidecar.share(400).unwrap();
     let mapped = array(Memory::Gpu(Vram::open(trainer.context(), fd, 400).unwrap()));
-    assert_eq!(trainer.values(&mapped), [0.0; 100]);
     sidecar.combine(&array(made), &sidecar.array(Dtype::Fp32, &values), 0.0).unwrap();
     assert_eq!(trainer.values(&mapped), values);
 }

@@ -12,6 +12,7 @@ from .. import _torch
 from .._native import Error
 from .._runtime import memory
 from .._runtime.device import device, stream
+from .._runtime.fences import fenced_stream
 from .._runtime.lifetime import Registration
 from .._runtime.memory import Stored
 from .._runtime.watchdog import started
@@ -233,12 +234,12 @@ def _send(parameter: ShardedParameter, gradient: torch.Tensor, rows: _Rows) -> N
     parameter._is_held, parameter._spent_by = True, None
     session[Backwards].present.add(stored.id)
     session[Backwards].zeroed.discard(stored.id)
-    address, is_occupied = session.client.gradient_slot(stored.id)
+    address, is_occupied = session.client.gradient_slot(stored.id, stream())
     slot = memory.place(stored, stored.layout, address)
     slot.add_(gradient) if is_occupied else slot.copy_(gradient)
     for indices, values in rows:
         slot.index_add_(0, indices, values)
-    session.client.gradient_written(stored.id, stream())
+    session.client.gradient_written(stored.id, fenced_stream())
 
 
 def _refuse_overlap(stored: Stored) -> None:
@@ -269,7 +270,11 @@ def _note_pass() -> None:
 def _flush() -> None:
     # Another thread's backward may be writing to a buffer.
     with session[Backwards].lock:
-        session.client.flush()
+        # Reentrant checkpointing runs a pass inside a node of another, which has more to overlap.
+        if _torch.current_node() is None:
+            session.client.end_backward(stream())
+        else:
+            session.client.flush()
 
 
 def _report_discards() -> None:

@@ -15,6 +15,7 @@ from .. import _torch
 from .._native import Error
 from .._runtime import memory
 from .._runtime.device import device, stream
+from .._runtime.fences import fenced_stream
 from .._runtime.memory import Stored
 from .._session import session
 from .._torch import OpOverload, aten
@@ -193,7 +194,7 @@ def refuse_max_norm(name: str) -> NoReturn:
 def _compute(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     embedding.follow()
     chunks = list(dict.fromkeys(map(_chunk_of, _weights((*args, *kwargs.values())))))
-    addresses = dict(zip(chunks, session.client.borrow(chunks), strict=True))
+    addresses = dict(zip(chunks, session.client.borrow(chunks, stream()), strict=True))
     if session.on_use:
         session.on_use(_weights((*args, *kwargs.values())))
 
@@ -213,7 +214,7 @@ def _compute(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     try:
         return owned(op(*map(real, args), **{name: real(value) for name, value in kwargs.items()}))
     finally:
-        session.client.release(chunks, stream())
+        session.client.release(chunks, fenced_stream())
 
 
 def _chunk_of(weight: Weight) -> int:

@@ -112,7 +112,7 @@ def _watch(thread: int) -> None:
 
 def _collectives_at(frame: FrameType) -> list[tuple[str, str, int]]:
     """The call in which `frame` waits, with each group that it may be for and that group's count."""
-    if frame.f_code.co_name == "_timed_wait" and frame.f_back:  # A profile's wrapper.
+    while frame.f_code.co_name in ("_timed_wait", "_fenced_wait") and frame.f_back:  # Our wrappers.
         frame = frame.f_back
     if frame.f_globals is not vars(dist.distributed_c10d):
         return [("Work.wait", *count) for count in started()] if _is_in_wait(frame) else []

@@ -1,0 +1,45 @@
+"""Tells the client when a stream may be waiting for other ranks, in a collective of the script's own.
+
+Such a call returns at once on a GPU. Until it ends, no NCCL call of ours may wait for a kernel behind it.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from .. import _torch
+from .._session import session
+from .device import stream
+from .watchdog import started
+
+
+class _Fenced(dict[int, list[tuple[str, int]]]):
+    """For each stream, the collectives that had been started at its last fence."""
+
+
+def fenced_stream() -> int:
+    """The stream in which the last operator queued its kernels."""
+    current = stream()
+    if session.identity.gpu is not None:
+        _watch_waits()
+        counts = started()
+        if session[_Fenced].get(current) != counts:
+            session[_Fenced][current] = counts
+            session.client.fence(current)
+    return current
+
+
+@functools.cache
+def _watch_waits() -> None:
+    """A stream falls behind an asynchronous call, a send or a receive only when the script waits for it."""
+
+    def wrap(wait: Callable[..., Any]) -> Callable[..., Any]:
+        def _fenced_wait(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return wait(*args, **kwargs)
+            finally:
+                session[_Fenced].clear()
+
+        return _fenced_wait
+
+    _torch.patch("wait", wrap)
