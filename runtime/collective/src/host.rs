@@ -1,6 +1,6 @@
 //! Exchanges between host memories: over TCP between pods, and by reading the sender's memory within one.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpStream};
 use std::sync::{Arc, mpsc};
@@ -10,6 +10,7 @@ use shardkeep_core::{Exchange, Incoming, Outgoing, Rank};
 use shardkeep_device::cpu::{Cpu, Memory};
 use shardkeep_device::{Array, Device};
 
+use crate::links::DataLinks;
 use crate::{Collective, Error};
 
 /// Gradients are added in pieces of this size as they arrive, while they are still in the second-level cache.
@@ -43,10 +44,11 @@ impl Link {
 }
 
 /// The [`Collective`] of the CPU device.
-#[derive(Debug)]
 pub struct HostCollective {
     cpu: Cpu,
+    rank: Rank,
     links: BTreeMap<Rank, Link>,
+    remote: Option<Arc<DataLinks>>,
     scratch: Arc<Memory>,
 }
 
@@ -55,7 +57,24 @@ impl HostCollective {
     pub fn new(cpu: Cpu, rank: Rank, mut links: BTreeMap<Rank, Link>) -> io::Result<Self> {
         let (to_itself, from_itself) = mpsc::channel();
         links.insert(rank, Link::Local(to_itself, from_itself));
-        Ok(Self { cpu, links, scratch: Arc::new(cpu.allocate(SCRATCH_BYTES)?) })
+        Ok(Self { cpu, rank, links, remote: None, scratch: Arc::new(cpu.allocate(SCRATCH_BYTES)?) })
+    }
+
+    /// Has it open the links that it lacks, as it comes to need them. A private runtime has no `remote` ranks.
+    pub fn reaching(self, remote: Option<Arc<DataLinks>>) -> Self {
+        Self { remote, ..self }
+    }
+
+    /// Lower ranks come first, so that it has dialled all before it waits to be called.
+    fn open_links(&mut self, exchange: &Exchange<Array<Memory>>) -> Result<(), Error> {
+        let Some(remote) = &self.remote else { return Ok(()) };
+        let senders = exchange.receives.iter().map(|receive| receive.from);
+        let ranks = senders.chain(exchange.sends.iter().map(|send| send.to));
+        for rank in BTreeSet::from_iter(ranks.filter(|rank| !self.links.contains_key(rank))) {
+            let stream = remote.open(self.rank, rank).map_err(|error| Error::Lost(rank, error))?;
+            self.links.insert(rank, Link::Remote(stream));
+        }
+        Ok(())
     }
 
     fn link(&self, rank: Rank) -> Result<&Link, Error> {
@@ -122,6 +141,7 @@ impl HostCollective {
 
 impl Collective<Cpu> for HostCollective {
     fn exchange(&mut self, exchange: &Exchange<Array<Memory>>) -> Result<(), Error> {
+        self.open_links(exchange)?;
         let (lender, loans) = mpsc::channel();
         let mut remote = Vec::new();
         for sends in exchange.sends.chunk_by(|a, b| a.to == b.to) {

@@ -3,8 +3,10 @@
 //! The chunk manager decides what moves, and gives every rank the same exchanges in the same order. So a
 //! [`Collective`] needs no tags and no matching: it is one ordered stream per pair of ranks.
 
+mod dial;
 mod handshake;
 mod host;
+mod links;
 pub mod nccl;
 mod rendezvous;
 
@@ -14,6 +16,7 @@ use std::sync::Arc;
 
 pub use handshake::{Channel, LinkId};
 pub use host::{HostCollective, Link};
+pub use links::DataLinks;
 pub use rendezvous::{Lobby, Wanted};
 use shardkeep_core::{Buffer, Exchange, Launch, Rank};
 use shardkeep_device::{Array, Device, cpu};

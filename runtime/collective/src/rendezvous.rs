@@ -6,18 +6,13 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, mpsc};
 use std::thread;
-use std::time::Duration;
 
-use rustix::net::sockopt;
 use shardkeep_protocol::server::{WithDeadline, serve_strangers};
 
+use crate::dial::{HANDSHAKE_TIMEOUT, REDIAL_PAUSE, dial, tune};
 use crate::handshake::Credentials;
+use crate::links::{Calls, DataLinks};
 use crate::{Channel, LinkId};
-
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
-const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(20);
-const REDIAL_PAUSE: Duration = Duration::from_millis(100);
-const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(10);
 
 /// Callers that have yet to prove themselves. A member that is closed past it dials again.
 const MAX_HANDSHAKES: usize = 64;
@@ -31,21 +26,26 @@ pub struct Lobby {
     generation: Arc<AtomicU64>,
     /// Each with its generation.
     arrivals: mpsc::Receiver<(u64, LinkId, TcpStream)>,
+    calls: Arc<Calls>,
 }
 
 impl Lobby {
     /// Listens for as long as the process lives.
     pub fn open(listener: TcpListener, secret: Vec<u8>) -> io::Result<Self> {
         let (arrive, arrivals) = mpsc::channel();
-        let lobby = Self { secret: secret.clone(), generation: Arc::default(), arrivals };
-        let generation = lobby.generation.clone();
+        let lobby =
+            Self { secret: secret.clone(), generation: Arc::default(), arrivals, calls: Arc::default() };
+        let (generation, calls) = (lobby.generation.clone(), lobby.calls.clone());
         let vet = move |stream: &TcpStream| {
             let job = Credentials { secret: secret.clone(), generation: generation.load(Ordering::SeqCst) };
             let link = job.accept(&mut WithDeadline::new(stream, HANDSHAKE_TIMEOUT));
             link.map(|link| (job.generation, link))
                 .inspect_err(|error| tracing::debug!(%error, "closed a connection"))
         };
-        let admit = move |(generation, link), stream| _ = arrive.send((generation, link, stream));
+        let admit = move |(generation, link): (u64, LinkId), stream| match link.channel {
+            Channel::Data(_) => calls.add(generation, link, stream),
+            _ => _ = arrive.send((generation, link, stream)),
+        };
         thread::Builder::new().name("rendezvous".into()).spawn(move || {
             serve_strangers(&listener, MAX_HANDSHAKES, vet, admit);
         })?;
@@ -90,26 +90,21 @@ impl Lobby {
         Ok(Some(links))
     }
 
+    /// The data links of the attempt with this `stamp`. `addresses` has that of each rank's sidecar.
+    pub fn data_links(&self, generation: u64, stamp: u64, addresses: Vec<SocketAddr>) -> Arc<DataLinks> {
+        Arc::new(DataLinks {
+            credentials: Credentials { secret: self.secret.clone(), generation },
+            channel: Channel::Data(stamp),
+            calls: self.calls.clone(),
+            addresses,
+            opened: Some(Vec::new()).into(),
+        })
+    }
+
     /// A call that is not wanted is of an attempt that was given up, or its caller will dial again.
     fn next(&self, generation: u64, wanted: &Wanted) -> Option<(LinkId, TcpStream)> {
         let (called_in, link, stream) = self.arrivals.recv_timeout(REDIAL_PAUSE).ok()?;
         (called_in == generation && wanted.contains_key(&link) && link.local < link.remote)
             .then_some((link, stream))
     }
-}
-
-fn dial(credentials: &Credentials, link: LinkId, address: &SocketAddr) -> io::Result<TcpStream> {
-    let stream = TcpStream::connect_timeout(address, CONNECT_TIMEOUT)?;
-    credentials.dial(&mut WithDeadline::new(&stream, HANDSHAKE_TIMEOUT), link)?;
-    Ok(stream)
-}
-
-/// A peer may be busy for as long as it likes, so only keep-alive probes decide that a link is dead.
-fn tune(stream: &TcpStream) -> io::Result<()> {
-    stream.set_nodelay(true)?;
-    stream.set_read_timeout(None)?;
-    stream.set_write_timeout(None)?;
-    sockopt::set_socket_keepalive(stream, true)?;
-    sockopt::set_tcp_keepidle(stream, KEEPALIVE_INTERVAL)?;
-    Ok(sockopt::set_tcp_keepintvl(stream, KEEPALIVE_INTERVAL)?)
 }

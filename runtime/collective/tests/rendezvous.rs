@@ -4,11 +4,13 @@
 use std::collections::BTreeMap;
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 
-use shardkeep_collective::{Channel, LinkId, Lobby};
-use shardkeep_core::Rank;
+use shardkeep_collective::{Channel, Collective, HostCollective, LinkId, Lobby};
+use shardkeep_core::{Dtype, Exchange, Incoming, Outgoing, Rank};
+use shardkeep_device::Array;
+use shardkeep_device::cpu::{Cpu, Memory};
 
 const SECRET: &str = "the secret";
 const GENERATION: u64 = 2;
@@ -25,7 +27,7 @@ fn pod(leader: Option<SocketAddr>, secret: &str, generation: u64) -> Pod {
     let address = listener.local_addr().unwrap();
     let local = Rank::from(leader.is_some());
     let link = |channel| (LinkId { local, remote: 1 - local, channel }, leader.unwrap_or(address));
-    let wanted = [Channel::Control(0), Channel::Data(0)].map(link).into();
+    let wanted = [Channel::Control(0), Channel::Control(1)].map(link).into();
     let lobby = Lobby::open(listener, secret.into()).unwrap();
     let (report, waiting) = mpsc::channel();
     let links = thread::spawn(move || {
@@ -40,12 +42,12 @@ fn assert_joins(leader: Pod) {
     let [ours, theirs] = [leader.links, follower.links].map(|links| links.join().unwrap());
     assert_eq!((ours.len(), theirs.len()), (2, 2));
     for (id, mut stream) in &ours {
-        stream.write_all(&[u8::from(id.channel == Channel::Data(0))]).unwrap();
+        stream.write_all(&[u8::from(id.channel == Channel::Control(1))]).unwrap();
     }
     for (id, mut stream) in &theirs {
         let mut byte = [0xff];
         stream.read_exact(&mut byte).unwrap();
-        assert_eq!(byte, [u8::from(id.channel == Channel::Data(0))]);
+        assert_eq!(byte, [u8::from(id.channel == Channel::Control(1))]);
     }
 }
 
@@ -95,4 +97,36 @@ fn a_listener_of_another_version_is_named_in_what_the_pod_waits_for() {
     assert!(why.contains("speaks protocol 99"), "{why}");
     // The pod keeps dialing, so its port must not pass to another test.
     std::mem::forget(newer);
+}
+
+#[test]
+fn ranks_open_a_data_link_only_to_exchange_and_stop_waiting_for_one_when_the_attempt_ends() {
+    let listeners = [(); 3].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
+    let addresses = Vec::from_iter(listeners.iter().map(|listener| listener.local_addr().unwrap()));
+    let [unused, listeners @ ..] = listeners;
+    let links = listeners
+        .map(|listener| Lobby::open(listener, SECRET.into()).unwrap().data_links(0, 1, addresses.clone()));
+    let [mut first, mut second] = [1, 2].map(|rank| {
+        HostCollective::new(Cpu::default(), rank, BTreeMap::new()).unwrap().reaching(Some(links[rank - 1].clone()))
+    });
+    let [source, target] = [(); 2].map(|()| Array {
+        memory: Arc::new(Memory::private(4).unwrap()),
+        dtype: Dtype::Fp32,
+        range: 0..1,
+    });
+    let receive = Incoming { from: 2, dtype: Dtype::Fp32, target: target.clone(), keep: 0.0 };
+    let receive = Exchange { sends: Vec::new(), receives: vec![receive] };
+
+    source.write().unwrap().copy_from_slice(b"sent");
+    second.exchange(&Exchange { sends: vec![Outgoing { to: 1, source }], receives: Vec::new() }).unwrap();
+    first.exchange(&receive).unwrap();
+    assert_eq!(*target.read().unwrap(), *b"sent");
+    unused.set_nonblocking(true).unwrap();
+    assert!(unused.accept().is_err(), "rank 0 was dialled");
+
+    let mut uncalled =
+        HostCollective::new(Cpu::default(), 1, BTreeMap::new()).unwrap().reaching(Some(links[0].clone()));
+    let waiting = thread::spawn(move || uncalled.exchange(&receive).unwrap_err().to_string());
+    links[0].close();
+    assert!(waiting.join().unwrap().contains("lost the connection to the sidecar of rank 2"));
 }

@@ -8,7 +8,7 @@ use std::sync::{Arc, mpsc};
 use std::{io, thread};
 
 use shardkeep_collective::nccl::NcclCollective;
-use shardkeep_collective::{Channel, Collective, HostCollective, Link, LinkId};
+use shardkeep_collective::{Collective, DataLinks, HostCollective, Link, LinkId};
 use shardkeep_core::{Config, Error, Field, Manager, Placement, Plan, Rank, Retained, Role, Room, Tier};
 use shardkeep_device::Device;
 use shardkeep_device::cpu::Cpu;
@@ -117,17 +117,16 @@ impl Attempt<'_> {
     pub fn run<D: Backend, T>(
         self,
         locals: &mut [LocalRank<D>],
-        links: BTreeMap<LinkId, TcpStream>,
+        control: BTreeMap<LinkId, TcpStream>,
+        data: Option<Arc<DataLinks>>,
         body: impl FnOnce() -> T,
     ) -> Result<T, Failure> {
         let Self { pod, placement, source, target } = &self;
         let streams: Vec<_> =
-            links.values().map(TcpStream::try_clone).collect::<Result<_, _>>().map_err(cannot_start)?;
-        let (control, data) =
-            links.into_iter().partition(|(id, _)| matches!(id.channel, Channel::Control(_)));
+            control.values().map(TcpStream::try_clone).collect::<Result<_, _>>().map_err(cannot_start)?;
         let (engines, inboxes): (Vec<_>, Vec<_>) = locals.iter().map(|_| mpsc::channel()).unzip();
         let (peers, is_over) = (Peers::new(pod, control, engines.clone()), AtomicBool::new(false));
-        let (mut data, mut ranks, mut mailboxes) = (data_links(pod, data), Vec::new(), Vec::new());
+        let (mut in_pod, mut ranks, mut mailboxes) = (links_in_pod(pod), Vec::new(), Vec::new());
 
         for ((local, rank), (to_engine, inbox)) in
             locals.iter_mut().zip(pod.ranks.clone()).zip(engines.into_iter().zip(inboxes))
@@ -137,8 +136,8 @@ impl Attempt<'_> {
             let manager = Manager::resume(config.clone(), rank, placement.clone(), origin, store.buffers())
                 .map_err(|error| engine::failure(&error))?;
             let ((to_queue, tasks), (to_nccl, nccl_threads)) = (mpsc::channel(), mpsc::channel());
-            let host = HostCollective::new(Cpu::default(), rank, data.remove(&rank).unwrap_or_default());
-            let collective = D::collective(host.map_err(cannot_start)?, nccl_threads);
+            let host = HostCollective::new(Cpu::default(), rank, in_pod.remove(&rank).unwrap_or_default());
+            let collective = D::collective(host.map_err(cannot_start)?.reaching(data.clone()), nccl_threads);
             let checkpoint = match source {
                 Source::Checkpoint(checkpoint) => {
                     Some((&**checkpoint, pod.config.grid.index(rank, Role::Model)))
@@ -178,17 +177,15 @@ impl Attempt<'_> {
                 nccl_threads.iter().for_each(|thread| thread.close());
             }
             streams.iter().for_each(|stream| _ = stream.shutdown(Shutdown::Both));
+            data.iter().for_each(|links| links.close());
             result
         }))
     }
 }
 
 /// Each rank's, by the rank at their other end.
-fn data_links(pod: &Pod, streams: BTreeMap<LinkId, TcpStream>) -> BTreeMap<Rank, BTreeMap<Rank, Link>> {
+fn links_in_pod(pod: &Pod) -> BTreeMap<Rank, BTreeMap<Rank, Link>> {
     let mut links: BTreeMap<Rank, BTreeMap<Rank, Link>> = BTreeMap::new();
-    for (id, stream) in streams {
-        links.entry(id.local).or_default().insert(id.remote, Link::Remote(stream));
-    }
     for (a, b) in pod.ranks.clone().flat_map(|a| (a + 1..pod.ranks.end).map(move |b| (a, b))) {
         let (at_a, at_b) = Link::local_pair();
         links.entry(a).or_default().insert(b, at_a);

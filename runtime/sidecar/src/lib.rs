@@ -165,7 +165,7 @@ pub fn private() -> io::Result<UnixStream> {
         };
         // If it cannot start, the trainer finds its socket closed.
         _ = LocalRank::<Cpu>::all(pod, Path::new(""))
-            .and_then(|mut ranks| attempt.run(&mut ranks, BTreeMap::new(), serve));
+            .and_then(|mut ranks| attempt.run(&mut ranks, BTreeMap::new(), None, serve));
     });
     Ok(theirs)
 }

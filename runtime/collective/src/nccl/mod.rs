@@ -35,7 +35,6 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
 const REPLY_TIMEOUT: Duration = Duration::from_secs(660);
 
 /// The [`Collective`] of the CUDA device.
-#[derive(Debug)]
 pub struct NcclCollective {
     host: HostCollective,
     /// The trainer's thread, once it attaches.

@@ -156,13 +156,11 @@ impl<D: Backend> Round<'_, D> {
     fn attempt(&mut self, source: Source, body: impl FnOnce()) -> Result<bool, Abort> {
         let (pod, group, stamp, mut wanted) =
             (self.pod, self.group, self.decision.record.stamp, Wanted::new());
-        // Data moves within a slice; control follows the managers' tree.
         for local in pod.ranks.clone() {
-            let data = pod.config.grid.slice(local).into_iter().map(|remote| (remote, Channel::Data(stamp)));
-            let control = neighbours(&self.placement, source.plan(), local).into_iter();
-            let remotes = data.chain(control.map(|remote| (remote, Channel::Control(stamp))));
-            for (remote, channel) in remotes.filter(|(remote, _)| !pod.ranks.contains(remote)) {
-                wanted.insert(LinkId { local, remote, channel }, self.roster.peers[remote / pod.ranks.len()]);
+            let remotes = neighbours(&self.placement, source.plan(), local).into_iter();
+            for remote in remotes.filter(|remote| !pod.ranks.contains(remote)) {
+                let link = LinkId { local, remote, channel: Channel::Control(stamp) };
+                wanted.insert(link, self.roster.peers[remote / pod.ranks.len()]);
             }
         }
         let links = match connect(pod, self.lobby, self.roster, &wanted, |state| !state.is_over()) {
@@ -174,7 +172,9 @@ impl<D: Backend> Round<'_, D> {
         };
         let target = Target { job: self.lobby.job_name(), stamp };
         let attempt = Attempt { pod, placement: self.placement.clone(), source, target };
-        let ran = attempt.run(self.ranks, links, || {
+        let addresses = self.roster.peers.iter().flat_map(|&peer| pod.ranks.clone().map(move |_| peer));
+        let data = self.lobby.data_links(self.roster.generation, stamp, addresses.collect());
+        let ran = attempt.run(self.ranks, links, Some(data), || {
             body();
             announce_stop(pod, group);
         });
