@@ -17,7 +17,7 @@ use super::library::{self, Communicator};
 use super::streams::Streams;
 
 /// A wait sleeps between polls for a sixteenth of the time that it has taken, within these bounds.
-const POLL_INTERVALS: (Duration, Duration) = (Duration::from_micros(20), Duration::from_millis(5));
+const POLL_INTERVALS: (Duration, Duration) = (Duration::from_micros(20), Duration::from_micros(200));
 
 /// How often calls that are under way are checked while the sidecar has no command.
 const IDLE_INTERVAL: Duration = Duration::from_secs(1);

@@ -11,11 +11,15 @@ const AUTO_CACHE_BYTES: usize = 1 << 30;
 /// NCCL reaches its full bandwidth only on large arrays.
 const AUTO_CHUNK_BYTES_ON_GPU: usize = 128 << 20;
 
+/// On a GPU that is only until the first step has shown how much room the activations leave.
+const AUTO_CACHE_BYTES_ON_GPU: usize = 4 << 30;
+
 /// A job that keeps even its weights on disk is short of memory.
 const AUTO_CACHE_BYTES_OFFLOADED: usize = 128 << 20;
 
 /// Under a memory limit, `auto` gives the cache one part in so many.
 const AUTO_CACHE_SHARE: usize = 8;
+const AUTO_CACHE_SHARE_ON_GPU: usize = 16;
 
 /// The type of a tensor's elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -195,10 +199,11 @@ impl Config {
 
     /// The same for the cache.
     pub(crate) fn most_cache_bytes(&self) -> usize {
-        let auto =
-            if self.offload == Offload::Everything { AUTO_CACHE_BYTES_OFFLOADED } else { AUTO_CACHE_BYTES };
-        let room = if self.has_gpu { self.room.gpu_bytes } else { self.room.ram_bytes / self.room.ranks };
-        let share = room / AUTO_CACHE_SHARE;
+        let (auto, share) = match self.has_gpu {
+            true => (AUTO_CACHE_BYTES_ON_GPU, self.room.gpu_bytes / AUTO_CACHE_SHARE_ON_GPU),
+            false => (AUTO_CACHE_BYTES, self.room.ram_bytes / self.room.ranks / AUTO_CACHE_SHARE),
+        };
+        let auto = if self.offload == Offload::Everything { AUTO_CACHE_BYTES_OFFLOADED } else { auto };
         self.cache_bytes.unwrap_or(auto.min(share))
     }
 
