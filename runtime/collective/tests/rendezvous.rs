@@ -107,7 +107,9 @@ fn ranks_open_a_data_link_only_to_exchange_and_stop_waiting_for_one_when_the_att
     let links = listeners
         .map(|listener| Lobby::open(listener, SECRET.into()).unwrap().data_links(0, 1, addresses.clone()));
     let [mut first, mut second] = [1, 2].map(|rank| {
-        HostCollective::new(Cpu::default(), rank, BTreeMap::new()).unwrap().reaching(Some(links[rank - 1].clone()))
+        HostCollective::new(Cpu::default(), rank, BTreeMap::new())
+            .unwrap()
+            .reaching(Some(links[rank - 1].clone()))
     });
     let [source, target] = [(); 2].map(|()| Array {
         memory: Arc::new(Memory::private(4).unwrap()),
