@@ -6,9 +6,6 @@ BIN := .venv/bin
 UV := $(or $(shell command -v uv),$(CURDIR)/target/uv/bin/uv)
 NATIVE_SOURCES := Cargo.toml Cargo.lock $(shell find crds runtime -name '*.rs' -o -name '*.ptx' -o -name Cargo.toml)
 
-# Crates whose files still import each other in circles.
-TANGLED := runtime/client/src runtime/core/src
-
 # Cargo would look in these for a jobserver that it is not given.
 unexport MAKEFLAGS MFLAGS
 
@@ -40,7 +37,7 @@ lint: rust .venv/.dev target/cuda-tools ## check formatting, lints, types and th
 	$(call need,cargo fmt --version && cargo clippy --version,rustfmt and clippy,run 'rustup component add rustfmt clippy')
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets -- -D warnings
-	$(BIN)/python scripts/rust-circles $(filter-out $(TANGLED),$(wildcard */src runtime/*/src))
+	$(BIN)/python scripts/rust-circles $(wildcard */src runtime/*/src)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy --strict

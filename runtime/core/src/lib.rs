@@ -17,6 +17,7 @@
 
 mod client;
 mod error;
+mod ids;
 mod job;
 mod layout;
 mod manager;
@@ -33,44 +34,31 @@ pub use client::borrower::{Borrowed, Borrower};
 pub use client::hazards::{Extent, Hazards};
 pub use client::outbox::{Outbox, Slot};
 pub use error::Error;
-pub use job::config::{Config, Dtype, IoPool, Layout, Offload, Sizes, Tier};
+pub use ids::{ChunkId, Member, OptimizerId, Rank, SlabId, TableId, TensorId};
+pub use job::config::{Config, IoPool, Layout, Offload, Sizes, Tier};
+pub use job::dtype::Dtype;
 pub use job::grid::{Axis, Grid, Role};
 pub use job::model::{Deleted, Manifest, TensorSpec};
+pub use job::room::Room;
 pub use layout::packing::{MAX_CHUNKS, Position};
 pub use layout::table::{Batch, INDEX_BYTES, TableLayout, TableSpec};
 pub use manager::{Action, Event, Manager, Origin, neighbours};
-pub use memory::budget::Room;
+pub use memory::buffer::{Buffer, Field, PUSHES, Region, SLOTS, WINDOW, WINDOW_BYTES};
 pub use memory::pins::Pins;
 pub use memory::store::Place;
 pub use order::Message;
 pub use planner::{Choice, Estimate, Links, Quantity, StepTraffic, Workload};
 pub use recovery::contents::{Contents, Piece, SavedModel, SavedTensor, Snapshot};
 pub use recovery::{LoopState, Metadata, Note, Placement, Plan, Report, Retained, Serial, Transfer};
-pub use request::{
-    Access, Answer, Call, ChunkStats, Clock, PUSHES, Parked, Request, SLOTS, Started, Stats, WINDOW,
-    WINDOW_BYTES, Waits,
-};
+pub use request::{Access, Answer, Call, ChunkStats, Clock, Parked, Request, Started, Stats, Waits};
 pub use set::IdSet;
 pub use update::optimizer::{Adam, Group, Rule, Sgd, Step};
+pub use work::Work;
 pub use work::collective::{CollectiveOp, Pattern};
+pub use work::exchange::{Exchange, Incoming, Outgoing};
+pub use work::kernels::{Combine, Rows, Update, Use};
 pub use work::launch::Launch;
 pub use work::span::{Lane, Span, Traffic};
-pub use work::{Buffer, Combine, Exchange, Field, Incoming, Outgoing, Region, Rows, Update, Use, Work};
-
-/// A trainer's number in the job.
-pub type Rank = usize;
-/// A rank's number in its group.
-pub type Member = usize;
-/// A tensor's number, in order of registration.
-pub type TensorId = usize;
-/// A chunk's number, in order of packing.
-pub type ChunkId = usize;
-/// A slab's number, in order of allocation.
-pub type SlabId = usize;
-/// A History table's number, in order of creation.
-pub type TableId = usize;
-/// An optimizer's number, which the trainer picks.
-pub type OptimizerId = usize;
 
 #[cfg(test)]
 fn seeded() -> proptest::test_runner::Config {

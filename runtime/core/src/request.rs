@@ -6,21 +6,9 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Batch, ChunkId, Deleted, Field, IdSet, Manifest, Note, Place, Position, Rank, SlabId, Step, TableId,
-    TableLayout, TableSpec, TensorId,
+    Batch, ChunkId, Deleted, Field, IdSet, Manifest, Note, Place, Position, Rank, Step, TableId, TableLayout,
+    TableSpec, TensorId,
 };
-
-/// The slab through which whole values pass to and from the trainer.
-pub const WINDOW: SlabId = 0;
-
-/// The size of [`WINDOW`].
-pub const WINDOW_BYTES: usize = 4 << 20;
-
-/// The slab in which pulled rows reach the trainer.
-pub const SLOTS: SlabId = 1;
-
-/// The slab in which the trainer hands over the rows that it has pushed.
-pub const PUSHES: SlabId = 2;
 
 /// Elements of a tensor's weights or moments, to pass through the window in fp32.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -2,7 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Buffer, Field, Grid, PUSHES, Role, Room};
+use crate::job::dtype::ALIGN_ELEMENTS;
+use crate::memory::store::ALIGN_BYTES;
+use crate::{Buffer, Dtype, Field, Grid, PUSHES, Role, Room};
 
 /// The most that `auto` takes. The planner picks within these.
 const AUTO_CHUNK_BYTES: usize = 16 << 20;
@@ -20,28 +22,6 @@ const AUTO_CACHE_BYTES_OFFLOADED: usize = 128 << 20;
 /// Under a memory limit, `auto` gives the cache one part in so many.
 const AUTO_CACHE_SHARE: usize = 8;
 const AUTO_CACHE_SHARE_ON_GPU: usize = 16;
-
-/// The type of a tensor's elements.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Dtype {
-    /// IEEE single precision.
-    Fp32,
-    /// The upper half of an `Fp32`.
-    Bf16,
-    /// IEEE half precision.
-    Fp16,
-}
-
-impl Dtype {
-    /// The size of one element.
-    pub const fn bytes(self) -> usize {
-        match self {
-            Self::Fp32 => 4,
-            Self::Bf16 | Self::Fp16 => 2,
-        }
-    }
-}
 
 /// How a chunk is divided among the members of a shard group.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -185,16 +165,13 @@ impl Config {
     /// NCCL needs a chunk's parts to be equal, so on a GPU a block has room for the last one to be padded.
     pub(crate) fn slack_bytes(&self) -> usize {
         let is_padded = self.has_gpu && self.layout == Layout::Sharded;
-        usize::from(is_padded)
-            * self.grid.size(Role::Shard)
-            * crate::layout::packing::ALIGN_ELEMENTS
-            * Dtype::Fp32.bytes()
+        usize::from(is_padded) * self.grid.size(Role::Shard) * ALIGN_ELEMENTS * Dtype::Fp32.bytes()
     }
 
     /// What is set, or else the most that `auto` takes.
     pub(crate) fn most_chunk_bytes(&self) -> usize {
         let auto = if self.has_gpu { AUTO_CHUNK_BYTES_ON_GPU } else { AUTO_CHUNK_BYTES };
-        self.chunk_bytes.unwrap_or(auto).next_multiple_of(crate::memory::store::ALIGN_BYTES)
+        self.chunk_bytes.unwrap_or(auto).next_multiple_of(ALIGN_BYTES)
     }
 
     /// The same for the cache.

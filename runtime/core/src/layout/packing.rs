@@ -5,8 +5,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::memory::pools::Pool;
-use crate::memory::store::ALIGN_BYTES;
+use crate::job::dtype::ALIGN_ELEMENTS;
 use crate::{ChunkId, Config, Dtype, Error, Field, Layout, Member, Role, TensorId, TensorSpec};
 
 /// The most chunks in a job: the size of the pin table.
@@ -14,9 +13,6 @@ pub const MAX_CHUNKS: usize = 1 << 16;
 
 /// The largest parameter, in elements.
 const MAX_TENSOR_ELEMENTS: usize = 1 << 34;
-
-/// Tensors and parts start at multiples of this, so that they are aligned in every type.
-pub(crate) const ALIGN_ELEMENTS: usize = ALIGN_BYTES / Dtype::Bf16.bytes();
 
 /// Where a tensor lies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -61,11 +57,6 @@ pub(crate) struct Chunk {
 }
 
 impl Chunk {
-    /// Where the cache keeps it.
-    pub fn pool(&self) -> Pool {
-        if self.fused { Pool::Fused } else { Pool::Floating }
-    }
-
     /// The part of its block that is in use.
     pub fn bytes(&self) -> usize {
         self.len * self.dtype.bytes()

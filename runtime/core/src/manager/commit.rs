@@ -2,40 +2,15 @@
 //!
 //! A crash before that undoes the whole iteration, so nothing that follows `optimizer.step()` is half done.
 
-use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::{Action, Event, Manager};
 use crate::order::Kind;
 use crate::recovery::{Transaction, is_step};
-use crate::{Buffer, ChunkId, Error, Field, Metadata, Request, Serial, Work};
+use crate::{Buffer, Error, Field, Metadata, Request, Serial, Work};
 
 /// How long a trainer that has ended its iteration waits for the others to. They may be waiting for it.
 const PATIENCE: Duration = Duration::from_secs(2);
-
-#[derive(Debug, Default)]
-pub(super) struct Commits {
-    /// The newest transaction that is prepared.
-    pub serial: Serial,
-    /// The newest step that some trainer cannot do without.
-    urged: Serial,
-    /// What the trainer has done since the step, if that must wait for it.
-    pub held: VecDeque<Event>,
-    /// Chunks to gather again once it has committed.
-    pub outdated: Vec<ChunkId>,
-    /// The steps between checkpoints, or zero. Only rank 0's counts.
-    pub save_period: u64,
-    /// The step at which a checkpoint was last considered.
-    pub saved_step: u64,
-    /// Whether the last commit is to be written into a checkpoint.
-    pub wants_snapshot: bool,
-}
-
-impl Commits {
-    pub fn next_step(&self) -> Serial {
-        (self.serial + 1) | 1
-    }
-}
 
 impl Manager {
     /// The step that is prepared but not committed, if there is one.

@@ -1,24 +1,12 @@
 //! Keeps other ranks able to stand in for this one: they get its gradients and its loop state before it votes.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 
 use super::profile::Purpose;
 use super::{Action, Manager, Then, Wait};
 use crate::order::{Kind, Message};
-use crate::work::turns;
+use crate::work::exchange::turns;
 use crate::{Answer, ChunkId, Error, Exchange, Field, LoopState, Note, Rank, Serial, TensorId, Work};
-
-#[derive(Debug, Default)]
-pub(super) struct Guard {
-    /// The loop state that each rank is writing, this one included.
-    drafts: BTreeMap<Rank, LoopState>,
-    /// Seals that guardians have yet to answer.
-    unanswered: usize,
-    /// What is submitted once they have.
-    waiting: VecDeque<Kind>,
-    /// What the trainer goes on from, once it is here.
-    first_loop_state: Option<LoopState>,
-}
 
 impl Manager {
     /// Gives the holders of copies this rank's part of the summed gradients. They then run the same update, which

@@ -3,10 +3,9 @@
 use std::time::Duration;
 
 use super::{Manager, Then, Wait};
-use crate::memory::cache::{Block, Cache, State};
-use crate::memory::forecast::Forecast;
+use crate::memory::cache::{Block, State};
 use crate::memory::pools::Pool;
-use crate::work::turns;
+use crate::work::exchange::turns;
 use crate::{Answer, Buffer, ChunkId, Error, Exchange, Field, IdSet, Pins, Place, Region, Work};
 
 /// How many uses ahead chunks are fetched, room permitting.
@@ -16,38 +15,6 @@ const LOOKAHEAD: usize = 16;
 /// Going on alone costs every member an order for each gather of each member, so a larger group waits longer.
 const GRACE_PER_MEMBER: Duration = Duration::from_millis(25);
 const MAX_GRACE: Duration = Duration::from_secs(2);
-
-/// The gathered weights, and what is known of their next uses.
-#[derive(Debug)]
-pub(super) struct Weights {
-    pub cache: Cache,
-    pub forecast: Forecast,
-    /// Whether the group is expected to want the same chunks, so that it pays to wait for it.
-    pub in_step: bool,
-    /// Whether the trainer is loading weights, each of which would outdate a prefetched chunk.
-    pub loading: bool,
-    /// What the trainer has found free on its GPU, until the next meeting.
-    pub room_bytes: Option<usize>,
-    /// Whether the cache has grown into that.
-    pub has_grown: bool,
-    /// Whether every chunk has been asked for since the last change, if they all fit.
-    pub has_asked_for_all: bool,
-}
-
-impl Default for Weights {
-    fn default() -> Self {
-        let (cache, forecast) = Default::default();
-        Self {
-            cache,
-            forecast,
-            in_step: true,
-            loading: true,
-            room_bytes: None,
-            has_grown: false,
-            has_asked_for_all: false,
-        }
-    }
-}
 
 impl Manager {
     pub(super) fn note_use(&mut self, chunks: &[ChunkId]) -> Result<(), Error> {

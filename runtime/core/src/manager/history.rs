@@ -2,8 +2,6 @@
 //!
 //! Pulls and commits are in the group's one order, so a pull sees all of a commit or none of it.
 
-use std::collections::BTreeSet;
-
 use super::{Action, Manager, Then, Wait};
 use crate::layout::table::{Share, WORD, words};
 use crate::memory::pins::MAX_SLAB_BYTES;
@@ -13,27 +11,6 @@ use crate::{
     Answer, Batch, Buffer, Error, Exchange, INDEX_BYTES, Member, PUSHES, Rank, Region, Rows, SLOTS, TableId,
     TableLayout, TableSpec, Work,
 };
-
-#[derive(Debug, Default)]
-pub(super) struct Tables {
-    pub specs: Vec<TableSpec>,
-    /// What writes the rows in [`Buffer::Staged`] into their tables.
-    pub puts: Vec<Work>,
-    /// The offsets of the slots that are being filled.
-    pulling: BTreeSet<usize>,
-    /// What the trainer will bring to its next step or flush.
-    staged: Vec<Batch>,
-}
-
-impl Tables {
-    pub fn has(&self, table: TableId) -> bool {
-        table < self.specs.len()
-    }
-
-    pub fn pushes(&self, rank: Rank) -> Vec<(Rank, Batch)> {
-        self.staged.iter().map(|batch| (rank, batch.clone())).collect()
-    }
-}
 
 impl Manager {
     pub(super) fn create_table(&mut self, spec: TableSpec) -> Result<(), Error> {

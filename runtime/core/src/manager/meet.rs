@@ -1,6 +1,6 @@
 //! Takes a trainer's call to a meeting, and carries it out once every rank has made it.
 
-use super::trainer::{Meeting, Stage};
+use super::parts::trainer::{Meeting, Stage};
 use super::{Action, Manager, Then, Wait};
 use crate::order::{Attendance, Kind, Tally, Topic};
 use crate::{Answer, Buffer, Call, Error, IdSet, Parked, Started, TensorId, WINDOW_BYTES};

@@ -1,10 +1,8 @@
 //! The chunk manager: takes a trainer's requests and its group's orders, and plans the work that they need.
 //!
-//! This file is the loop. `shards`, `allocator`, `queue` and `trainer` are parts that know nothing of the manager.
-//! Each of the other files adds one job to [`Manager`], and defines the state of that job.
+//! This file is the loop, and `parts` is the state. Each of the other files adds one job to [`Manager`].
 
 mod access;
-mod allocator;
 mod checkpoint;
 mod commit;
 mod copies;
@@ -14,14 +12,12 @@ mod gather;
 mod history;
 mod meet;
 mod nccl;
+mod parts;
 mod profile;
-mod queue;
 mod reduce;
 mod resume;
-mod shards;
 mod state;
 mod step;
-mod trainer;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -30,9 +26,10 @@ use std::time::Duration;
 pub use events::{Action, Event};
 pub use resume::{Origin, neighbours};
 
+use self::parts::queue::{Queue, Then};
+use self::parts::trainer::Wait;
+use self::parts::{allocator, commits, gradients, guard, models, progress, shards, tables, trainer, weights};
 use self::profile::Purpose;
-use self::queue::{Queue, Then};
-use self::trainer::Wait;
 use crate::order::{Kind, Order, Output, Sequencer};
 use crate::{
     Answer, Buffer, Call, ChunkId, Clock, Config, Error, LoopState, Message, Pins, Placement, Rank, Request,
@@ -43,13 +40,13 @@ use crate::{
 pub struct Manager {
     shards: shards::Shards,
     memory: allocator::Allocator,
-    models: state::Models,
-    weights: gather::Weights,
-    gradients: reduce::Gradients,
-    progress: step::Progress,
-    tables: history::Tables,
-    commits: commit::Commits,
-    guard: copies::Guard,
+    models: models::Models,
+    weights: weights::Weights,
+    gradients: gradients::Gradients,
+    progress: progress::Progress,
+    tables: tables::Tables,
+    commits: commits::Commits,
+    guard: guard::Guard,
     retained: Retained,
     sequencer: Sequencer,
     trainer: trainer::Trainer,
@@ -72,7 +69,7 @@ impl Manager {
             models: Default::default(),
             weights: Default::default(),
             gradients: Default::default(),
-            progress: step::Progress::new(config.precision),
+            progress: progress::Progress::new(config.precision),
             tables: Default::default(),
             commits: Default::default(),
             guard: Default::default(),

@@ -10,7 +10,7 @@ use super::{Manager, Then, Wait};
 use crate::layout::packing::overlap;
 use crate::memory::pools::Pool;
 use crate::order::{Kind, Round};
-use crate::work::turns;
+use crate::work::exchange::turns;
 use crate::{
     Answer, Buffer, ChunkId, CollectiveOp, Combine, Dtype, Error, Exchange, Field, Launch, Pattern, Place,
     Region, TensorId, Work,

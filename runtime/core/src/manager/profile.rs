@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::shards::Shards;
+use super::parts::shards::Shards;
 use crate::order::Order;
 use crate::{
     Call, ChunkId, Config, Dtype, Exchange, Lane, Launch, Layout, Pattern, Region, Role, Span, Traffic,

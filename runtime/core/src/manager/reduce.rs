@@ -1,85 +1,12 @@
 //! Lends gradient buffers to the trainer, and adds what comes back into the members' sums.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::time::Duration;
-
+use super::parts::gradients::Gradients;
 use super::{Manager, Then, Wait};
 use crate::layout::packing::overlap;
 use crate::memory::pools::Pool;
 use crate::order::{Kind, Offer, Round};
-use crate::update::gradients::{Contribution, Sum};
-use crate::work::turns;
-use crate::{Answer, ChunkId, Error, Exchange, Field, IdSet, Place, Region, TensorId, Work};
-
-/// How long a trainer that is out of buffers waits for a rank that may only be slow. Going on without it changes
-/// the order of summation, and so the last bits of the result.
-const PATIENCE: Duration = Duration::from_secs(2);
-
-/// The same, after a step in which ranks took different paths and one had to be left behind.
-const SHORT_PATIENCE: Duration = Duration::from_millis(50);
-
-/// The gradients of the step that is under way.
-#[derive(Debug, Default)]
-pub(super) struct Gradients {
-    pub buffers: Buffers,
-    /// By tensor.
-    pub contributions: Vec<Contribution>,
-    pub sums: Vec<Sum>,
-    /// The chunks in which the last norm met an infinity or NaN.
-    pub non_finite: BTreeSet<ChunkId>,
-}
-
-impl Gradients {
-    pub fn grow(&mut self, tensors: usize) {
-        self.contributions.resize_with(tensors, Default::default);
-        self.sums.resize_with(tensors, Default::default);
-    }
-
-    /// The tensors of an offer, less those that a faster rank has since discarded.
-    pub fn still_wanted(&self, offer: &Offer) -> Vec<TensorId> {
-        let current = offer.tensors.iter().filter(|&&(tensor, epoch)| epoch == self.sums[tensor].epoch);
-        current.map(|&(tensor, _)| tensor).collect()
-    }
-}
-
-/// The gradient buffers, from the trainer's hands to the end of their reduce.
-#[derive(Debug, Default)]
-pub(super) struct Buffers {
-    open: BTreeMap<ChunkId, Place>,
-    /// Offered, in order, and not yet in a round.
-    offered: VecDeque<(ChunkId, Place)>,
-    reducing: usize,
-    with_deadline: bool,
-    impatient: bool,
-}
-
-impl Buffers {
-    pub fn end_step(&mut self, same_paths: bool) {
-        self.impatient = std::mem::take(&mut self.with_deadline) && !same_paths;
-    }
-
-    pub fn any_open(&self) -> bool {
-        !self.open.is_empty()
-    }
-
-    /// The buffer of this rank's oldest offer.
-    pub fn take_offered(&mut self, offer: &Offer) -> Result<Place, Error> {
-        let oldest = self.offered.pop_front().filter(|&(chunk, _)| chunk == offer.chunk);
-        let (_, place) = oldest.ok_or(Error::BadMessage("a reduce that was not offered"))?;
-        self.reducing += 1;
-        Ok(place)
-    }
-
-    fn any_leaving(&self) -> bool {
-        !self.offered.is_empty() || self.reducing > 0
-    }
-
-    /// When a trainer that waits for them gives up on late ranks. The clock stops while a reduce is under way.
-    fn deadline(&self, earlier: Option<Duration>, now: Duration) -> Option<Duration> {
-        let patience = if self.impatient { SHORT_PATIENCE } else { PATIENCE };
-        (self.reducing == 0).then(|| earlier.unwrap_or(now + patience))
-    }
-}
+use crate::work::exchange::turns;
+use crate::{Answer, ChunkId, Error, Exchange, Field, IdSet, Place, Region, Work};
 
 impl Manager {
     pub(super) fn open(&mut self, chunk: ChunkId) -> Result<(), Error> {

@@ -1,37 +1,15 @@
 //! Takes models in, and allocates the state that this rank keeps for them.
 
-use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
 use super::Manager;
 use crate::memory::budget::Budget;
-use crate::order::Deletions;
 use crate::planner::Planner;
-use crate::{
-    Answer, Choice, ChunkId, ChunkStats, Deleted, Error, Field, Manifest, SavedModel, Stats, TensorId, Tier,
-};
+use crate::{Answer, Choice, ChunkId, ChunkStats, Deleted, Error, Field, Manifest, Stats, TensorId, Tier};
 
 /// So that a job's status stays short.
 const MAX_CHOICES_SHOWN: usize = 2;
-
-/// The models that the job has, in order of registration.
-#[derive(Debug, Default)]
-pub(super) struct Models {
-    pub manifests: Vec<Arc<Manifest>>,
-    /// The sizes of each.
-    pub choices: Vec<Choice>,
-    /// The chunks of each.
-    pub chunks: Vec<Range<ChunkId>>,
-    pub deleted: Deletions,
-    /// Those that this rank's trainer has let go of, and that are not deleted yet.
-    pub unused: Deletions,
-    pub has_buffers_to_free: bool,
-    /// How many of them the trainer has registered.
-    pub attached: usize,
-    /// Those of a checkpoint that it has yet to register.
-    pub unloaded: VecDeque<SavedModel>,
-}
 
 impl Manager {
     /// The sizes of chunks and cache, and why, for the first models.

@@ -1,40 +1,14 @@
 //! Clips gradients and prepares steps. Both first settle the sums and measure them, across the whole job.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use super::profile::Purpose;
 use super::{Manager, Then};
 use crate::update::gradients::Holding;
-use crate::update::optimizer::LossScale;
 use crate::{
-    Answer, Buffer, Clock, CollectiveOp, Dtype, Error, Field, IdSet, OptimizerId, Pattern, Region, Rule,
-    Step, TensorId, Update, Work,
+    Answer, Buffer, CollectiveOp, Dtype, Error, Field, IdSet, OptimizerId, Pattern, Region, Rule, Step,
+    TensorId, Update, Work,
 };
-
-/// How far the optimizers have come.
-#[derive(Debug)]
-pub(super) struct Progress {
-    /// How often each pair of moments has been updated.
-    pub updates: BTreeMap<(OptimizerId, TensorId), u64>,
-    pub loss_scale: LossScale,
-    pub clock: Clock,
-    /// The first tensor whose gradient was not finite, when any last was not.
-    pub non_finite: Option<TensorId>,
-    /// The checksums of [`Request::Unsharded`](crate::Request::Unsharded) since the last step.
-    pub unsharded: BTreeMap<String, u64>,
-}
-
-impl Progress {
-    pub fn new(precision: Dtype) -> Self {
-        Self {
-            updates: BTreeMap::new(),
-            loss_scale: LossScale::new(precision),
-            clock: Clock::default(),
-            non_finite: None,
-            unsharded: BTreeMap::new(),
-        }
-    }
-}
 
 impl Manager {
     /// Makes the sums of `tensors` final and equal on all replicas, and measures them. Returns those that any

@@ -3,47 +3,13 @@
 use std::ops::Range;
 
 use crate::layout::packing::{Chunk, Packing};
-use crate::{Buffer, ChunkId, Config, Field, Member, Offload, PUSHES, Role, Tier, WINDOW_BYTES};
+use crate::{Buffer, ChunkId, Config, Field, Member, Offload, PUSHES, Role, Room, Tier, WINDOW_BYTES};
 
 /// What a rank needs beyond its buffers: code, stacks, sockets and metadata.
 const OVERHEAD_BYTES: usize = 32 << 20;
 
 /// What the driver takes of the host for a context. It is an estimate, which `make gpu-check` puts to the test.
 const CUDA_CONTEXT_BYTES: usize = 256 << 20;
-
-/// What one sidecar may use.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Room {
-    /// The memory of this rank's GPU.
-    pub gpu_bytes: usize,
-    /// Its memory.
-    pub ram_bytes: usize,
-    /// Its share of the disk that state is offloaded to.
-    pub disk_bytes: usize,
-    /// The ranks that it serves.
-    pub ranks: usize,
-    /// Whether it runs in the trainer's container.
-    pub is_shared_with_trainer: bool,
-}
-
-impl Room {
-    /// No limit.
-    pub const ANY: Self = Self {
-        gpu_bytes: usize::MAX,
-        ram_bytes: usize::MAX,
-        disk_bytes: usize::MAX,
-        ranks: 1,
-        is_shared_with_trainer: false,
-    };
-
-    pub(crate) fn has_memory_for(self, needs: Self) -> bool {
-        needs.gpu_bytes <= self.gpu_bytes && needs.ram_bytes <= self.ram_bytes
-    }
-
-    pub(crate) fn holds(self, needs: Self) -> bool {
-        self.has_memory_for(needs) && needs.disk_bytes <= self.disk_bytes
-    }
-}
 
 /// One buffer of each kind that has a tier of its own under some settings. The first three are state.
 const KINDS: [Buffer; 5] = [

@@ -40,6 +40,13 @@ impl Pool {
     }
 }
 
+impl Chunk {
+    /// Where the cache keeps it.
+    pub fn pool(&self) -> Pool {
+        if self.fused { Pool::Fused } else { Pool::Floating }
+    }
+}
+
 /// One buffer store per pool. Slabs are added, and never taken away while a trainer may have them mapped.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Pools {

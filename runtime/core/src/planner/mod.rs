@@ -6,6 +6,7 @@
 mod choice;
 mod draft;
 mod estimate;
+mod rank;
 mod refusal;
 mod replay;
 #[cfg(test)]
@@ -15,15 +16,15 @@ use std::iter::successors;
 
 pub use choice::{Choice, Quantity};
 pub use estimate::{Estimate, Workload};
+pub(crate) use rank::Planner;
 pub use replay::{Links, StepTraffic};
 
 use self::choice::{CacheReason, ChunkReason};
 use self::draft::Draft;
 use crate::layout::packing::{Chunk, Packing};
-use crate::memory::budget::Budget;
-use crate::memory::pools::{Pool, Pools};
+use crate::memory::pools::Pool;
 use crate::memory::store::ALIGN_BYTES;
-use crate::{Buffer, Config, Error, Manifest, Offload, Room, TensorId, WINDOW, WINDOW_BYTES};
+use crate::{Config, Error, Manifest, Offload, Room, TensorId};
 
 /// How many sizes below the largest are replayed. Each is at least an eighth smaller than the last.
 const SMALLER_SIZES: usize = 8;
@@ -34,24 +35,7 @@ const TOLERANCE: f64 = 1.01;
 /// Chunks that are smaller save next to no memory.
 const LEAST_CHUNK_BYTES: usize = 64 << 10;
 
-/// A copy of what a rank has so far.
-#[derive(Clone)]
-pub(crate) struct Planner {
-    pub config: Config,
-    /// How many parts of each chunk it keeps, copies included.
-    pub parts: usize,
-    pub packing: Packing,
-    pub pools: Pools,
-    pub budget: Budget,
-}
-
 impl Planner {
-    fn new(config: Config, parts: usize) -> Self {
-        let mut budget = Budget::default();
-        budget.allocated.add(Buffer::Slab(WINDOW), WINDOW_BYTES);
-        Self { packing: Packing::new(&config), pools: Pools::default(), budget, config, parts }
-    }
-
     /// The sizes for one more model. If none fit, they are those that it would like.
     pub fn choose(&self, manifest: &Manifest) -> Result<Choice, Error> {
         let config = &self.config;
@@ -87,10 +71,6 @@ impl Planner {
     fn with(&self, manifest: &Manifest) -> Result<(Self, Choice), Error> {
         let choice = self.choose(manifest)?;
         Ok((Draft::new(self, manifest, choice.sizes.chunk_bytes)?.finish(choice.sizes.cache_bytes)?, choice))
-    }
-
-    fn needs(&self) -> Room {
-        self.budget.needs(&self.config, &self.packing.chunks)
     }
 
     /// The chunk size whose traffic takes the least time, when the tensors are used in `order`.

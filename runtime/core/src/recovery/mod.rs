@@ -11,6 +11,7 @@ pub(crate) mod contents;
 mod loop_state;
 mod placement;
 mod plan;
+mod serial;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -19,14 +20,14 @@ pub use loop_state::{LoopState, Note};
 pub use placement::Placement;
 pub use plan::{Plan, Report, Transfer};
 use serde::{Deserialize, Serialize};
+pub use serial::Serial;
+pub(crate) use serial::is_step;
+use serial::step_of;
 
 use crate::update::optimizer::LossScale;
 use crate::{
     Choice, ChunkId, Clock, Deleted, Field, Manifest, Member, OptimizerId, Rank, TableSpec, TensorId, Work,
 };
-
-/// A transaction's number. An odd one is a step, and the even one after it is the end of its iteration.
-pub type Serial = u64;
 
 /// All that gives a slice's buffers their meaning. Its ranks keep the same.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -122,13 +123,4 @@ impl Retained {
         let candidates = (rank, step_of(self.committed))..=(rank, self.committed);
         self.loops.range(candidates).next_back().map(|(_, state)| state)
     }
-}
-
-pub(crate) fn is_step(serial: Serial) -> bool {
-    serial % 2 == 1
-}
-
-/// The step that `serial` is, or ends.
-fn step_of(serial: Serial) -> Serial {
-    if is_step(serial) { serial } else { serial.saturating_sub(1) }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::layout::packing::split;
-use crate::work::turns;
+use crate::work::exchange::turns;
 use crate::{Exchange, Incoming, Outgoing, Rank, Region};
 
 /// What becomes of an array of which each member has a part.

@@ -10,7 +10,7 @@ use crate::{
 };
 
 #[derive(Debug)]
-pub(super) struct Shards {
+pub struct Shards {
     pub config: Config,
     pub rank: Rank,
     /// The ranks of this one's group, and its index among them.

@@ -8,7 +8,7 @@ use crate::{Call, ChunkId, Parked, Started, TensorId, Waits};
 
 /// What the trainer is blocked on.
 #[derive(Debug)]
-pub(super) enum Wait {
+pub enum Wait {
     Chunks(Vec<ChunkId>),
     GradientBuffer(ChunkId),
     Reduces,
@@ -36,7 +36,7 @@ impl Wait {
 }
 
 #[derive(Debug)]
-pub(super) struct Meeting {
+pub struct Meeting {
     /// The trainer's call.
     pub topic: Topic,
     pub started: Vec<Started>,
@@ -44,7 +44,7 @@ pub(super) struct Meeting {
 }
 
 #[derive(Debug)]
-pub(super) enum Stage {
+pub enum Stage {
     /// Not every rank is here yet.
     Attending,
     /// The gradients of these tensors are being measured, and the results added up.
@@ -53,7 +53,7 @@ pub(super) enum Stage {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Trainer {
+pub struct Trainer {
     pub wait: Option<Wait>,
     pub now: Duration,
     /// When it stops waiting for other ranks.

@@ -6,8 +6,8 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use super::events::Action;
-use super::profile::{Moved, Purpose, moved_by_exchange, moved_by_launch};
+use crate::Action;
+use crate::manager::profile::{Moved, Purpose, moved_by_exchange, moved_by_launch};
 use crate::work::detour::Detour;
 use crate::{
     Answer, Buffer, ChunkId, Config, Launch, Member, Place, Rank, Region, Stats, TensorId, Tier, Use, Work,
@@ -15,7 +15,7 @@ use crate::{
 
 /// What follows an item of work.
 #[derive(Debug)]
-pub(super) enum Then {
+pub enum Then {
     Nothing,
     Publish(ChunkId),
     Release(Place),
@@ -45,7 +45,7 @@ enum Launcher {
 }
 
 #[derive(Debug)]
-pub(super) struct Queue {
+pub struct Queue {
     config: Config,
     rank: Rank,
     actions: VecDeque<Action>,

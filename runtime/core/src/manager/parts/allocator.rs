@@ -2,14 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use super::events::Action;
 use super::queue::Queue;
+use crate::Action;
 use crate::memory::budget::Budget;
 use crate::memory::pools::{Pool, Pools};
 use crate::{Buffer, Error, SlabId, WINDOW, WINDOW_BYTES};
 
 #[derive(Debug)]
-pub(super) struct Allocator {
+pub struct Allocator {
     pub budget: Budget,
     pub pools: Pools,
     /// The buffers that can outlive the attempt.
