@@ -20,6 +20,7 @@ from bench_delay import delay
 from bench_large import large
 from bench_operator import operator
 from bench_recovery import recovery
+from bench_resume import kills, loop_state
 from bench_runs import ALLOCATORS, BIN
 from bench_soak import soak
 from bench_training import training, variants
@@ -84,6 +85,8 @@ PARTS = {
         large,
         history,
         recovery,
+        loop_state,
+        kills,
         soak,
         operator,
     )

@@ -1,4 +1,4 @@
-"""Loops of many shapes, each of which crashes somewhere. Every step adds a line to OUT/steps.
+"""Loops of many shapes, each of which crashes somewhere. They write their steps to OUT/steps.json.
 
 `Plain` runs the same loops in PyTorch alone, with no crash.
 """
@@ -7,7 +7,6 @@ import collections
 import json
 import os
 import random
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -33,7 +32,6 @@ class Plain:
     def run(self):
         for name in self.over(list(SHAPES)):
             self.name = name
-            print(f"\nshape {self.name}:", file=sys.stderr)
             torch.manual_seed(0)
             self.optimizer.param_groups[0].pop("initial_lr", None)
             self.optimizer.param_groups[0]["lr"] = 0.02
@@ -53,10 +51,7 @@ class Plain:
     def step(self):
         self.optimizer.step()
         self.optimizer.zero_grad()
-        self.record([self.optimizer.param_groups[0]["lr"], self.loss.item()])
-
-    def record(self, values):
-        self.steps[self.name].append(values)
+        self.steps[self.name].append([self.optimizer.param_groups[0]["lr"], self.loss.item()])
 
     def train(self, x, crash=False):
         self.backward(x)
@@ -82,15 +77,6 @@ class Sharded(Plain):
         if condition and shardkeep.rank() == 0 and not mark.exists():
             mark.touch()
             os._exit(1)
-
-    def step(self):
-        self.before = shardkeep.step()
-        super().step()
-
-    def record(self, values):
-        if shardkeep.rank() == 0 and shardkeep.step() > self.before:
-            with (self.out / "steps").open("a") as file:
-                print(json.dumps([shardkeep.step(), self.name, values]), file=file)
 
 
 def shape(function):
@@ -290,28 +276,18 @@ def nested_tensors(t):
             t.train(x.unbind()[1])
 
 
-EXACT = list(SHAPES)
-
-
 @shape
-def all_that_warns_at_a_restart(t):
-    scheduler, meter, unrestored = lr_scheduler.ExponentialLR(t.optimizer, 0.9), Kept(), random.Random()
+def what_only_a_finished_pass_has_named(t):
+    scheduler, meter = lr_scheduler.ExponentialLR(t.optimizer, 0.9), Kept(scale=1)
     for x in t.over(DATA[:1], meter=meter):
         t.train(x)
-    batches = enumerate(DATA[at] * unrestored.random() for at in range(4))
-    for _, (at, x) in enumerate(tqdm(t.over(batches), disable=True)):
-        t.train(x, crash=at == 2)
+        meter.state["scale"] = 2
+    for at, x in enumerate(tqdm(t.over(DATA[:4]), disable=True), start=1):
+        t.train(x * at * meter.state["scale"], crash=at == 3)
         scheduler.step()
 
 
-@shape
-def a_pass_that_goes_on_after_a_break(t):
-    batches = t.over(iter(DATA[:2]))
-    for _ in range(2):
-        for x in batches:
-            t.train(x)
-            break
-
-
 if __name__ == "__main__":
-    Sharded().run()
+    trained = Sharded().run()
+    if shardkeep.rank() == 0:
+        (trained.out / "steps.json").write_text(json.dumps(trained.steps))

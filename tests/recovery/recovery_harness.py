@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 import warm
+from torch.utils._pytree import tree_map_only
 
 SHARDKEEP = Path(sys.executable).with_name("shardkeep")
 LOOP = Path(__file__).with_name("loop.py")
@@ -59,3 +60,18 @@ def run(folder, *settings, faults=(), script=(LOOP,), code=0, **variables):
 
 def steps_in(folder):
     return sorted(int(path.parent.name.split("-")[1]) for path in folder.glob("step-*/manifest.json"))
+
+
+def run_real_loops(folder, kills, **variables):
+    settings = ("replicas=1", "ranksPerPod=2", "recovery.maxRestarts=10")
+    return run(folder, *settings, script=[LOOP.with_name("real_loops.py")], KILLS=str(kills), **variables)
+
+
+def differences(calm, killed, name):
+    """The two runs' results of one loop, on the ranks where they differ."""
+
+    def exact(run, rank):
+        result = torch.load(run.folder / f"{name}.{rank}.pt", weights_only=False)
+        return repr(tree_map_only(torch.Tensor, torch.Tensor.tolist, result))
+
+    return [pair for rank in range(2) if len({*(pair := (exact(calm, rank), exact(killed, rank)))}) > 1]

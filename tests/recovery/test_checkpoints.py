@@ -99,3 +99,17 @@ def test_format_1_still_resumes(tmp_path):
     assert result["model"]["1.running_var"].tolist() == wanted["1.running_var"]
     assert result["optimizer"][0]["exp_avg_sq"].tolist() == wanted["exp_avg_sq"]
     assert result["history"][:, 0].tolist() == wanted["history"]
+
+
+@pytest.fixture(scope="module")
+def narrow(tmp_path_factory):
+    return run(tmp_path_factory.mktemp("narrow"), WIDTH="4")
+
+
+@pytest.mark.parametrize("name", ["format-1-mid-epoch", "format-1-mid-step", "loop-state-2"])
+def test_one_from_the_middle_of_an_epoch_resumes_to_the_same_result(tmp_path, narrow, name):
+    """The first two have version 1 of the loop state. The last two were taken within an iteration."""
+    folder = shutil.copytree(FIXTURES / name, tmp_path / "checkpoints")
+    result = run(tmp_path, f"checkpoint.uri={folder}", WIDTH="4").says("resuming at step 8")
+    # Another processor may have made them.
+    torch.testing.assert_close(result.results, narrow.results, rtol=1e-3, atol=1e-4)

@@ -1,8 +1,6 @@
-"""A loop of any shape resumes with the steps that plain PyTorch takes, or says what it cannot do."""
+"""A loop of any shape resumes with the steps that plain PyTorch takes."""
 
-import collections
 import json
-import re
 import warnings
 
 import loop_shapes
@@ -24,78 +22,56 @@ def plain():
         return loop_shapes.Plain().run()
 
 
-def said(shapes, name):
-    return "".join(re.findall(rf"shape {name}:(.*?)(?=\nshape |\Z)", shapes.output, re.DOTALL))
-
-
-@pytest.mark.parametrize("name", loop_shapes.EXACT)
+@pytest.mark.parametrize("name", loop_shapes.SHAPES)
 def test_a_crash_changes_no_step(shapes, plain, name):
-    # A step that a crash has undone is in the file twice.
-    lines = {line[0]: line for line in map(json.loads, (shapes.folder / "steps").read_text().splitlines())}
-    steps = collections.defaultdict(list)
-    for _, shape, values in lines.values():
-        steps[shape].append(values)
+    steps = json.loads((shapes.folder / "steps.json").read_text())
     torch.testing.assert_close(steps[name], plain.steps[name], rtol=1e-4, atol=1e-7)
     assert list(shapes.folder.glob(f"{name}.*.crashed")) or name == "nested_tensors"
-    # Older generators take no weak reference, so those of earlier shapes cannot be seen to be gone.
-    allowed = (
-        "" if torch.Generator.__weakrefoffset__ else "(?!only finished passes had a loader's generator,)"
-    )
-    assert not re.search(f"warning: {allowed}|UserWarning: (this|a) ", said(shapes, name))
 
 
-@pytest.mark.parametrize(
-    "warning",
-    [
-        "optimizer 0 has an LR scheduler that is not put back",
-        "only finished passes had meter",
-        "an enumerate or islice around it counts from 0",
-        "this pass starts with another item",
-    ],
-)
-def test_what_a_restart_cannot_put_back_warns(shapes, warning):
-    assert warning in said(shapes, "all_that_warns_at_a_restart")
+def test_none_is_warned_of(shapes):
+    assert "shardkeep: warning" not in shapes.output
 
 
-def test_a_pass_that_goes_on_after_a_break_warns(shapes):
-    assert "a restart takes for its end" in shapes.output
-
-
-MISTAKES = """
-import os, torch, shardkeep
+TOP_LEVEL = """
+import copy, os, torch, shardkeep
+from safetensors.torch import load_file
 from shardkeep import resumable
-restarts = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+restarts, out = int(os.environ["TORCHELASTIC_RESTART_COUNT"]), os.environ["OUT"]
 model = torch.nn.Linear(1, 1, bias=False)
 torch.nn.init.zeros_(model.weight)
 optimizer = torch.optim.SGD(model.parameters(), lr=2 if restarts else 1)
 shardkeep.shard(model, optimizer)
-for epoch in range(3):
-    for at in resumable(range(3)):
-        assert (epoch, restarts) != (2, 0)
-        model(-torch.ones(1) * 10**epoch).backward()
-        if at == 1:
-            optimizer.step()
-    optimizer.step()
-    if restarts == 1 or (restarts == 3 and shardkeep.step() >= 6):
-        raise SystemExit
-print("weight", model.weight.item(), "at step", shardkeep.step(), flush=True)
+shardkeep.save(model, f"{out}/first")
+reference, first_output = copy.deepcopy(model), model(torch.ones(1)).item()
+batches, done, epochs = iter(torch.utils.data.DataLoader(range(1, 99))), 0, 4 if restarts else 3
+average = torch.nn.Module()
+average.source = model
+average.register_buffer("value", torch.zeros(()))
+for epoch in range(9):
+    for _ in resumable(range(2), average=average):
+        loss = model(-(next(batches) + reference.weight.item() + first_output).float())
+        loss.backward()
+        assert (done, restarts) not in [(3, 0), (5, 1)]
+        optimizer.step()
+        average.value += model.weight.item()
+        done += 1
+    shardkeep.save(model, f"{out}/{epoch}")
+    loss.item()
+    if epoch + 1 == epochs:
+        break
+saved = [load_file(f"{out}/{name}/model.safetensors")["weight"].item() for name in ["first", *range(4)]]
+print("saved", saved, "after", done, "with the sum", average.value.item(), flush=True)
 try:
     for _ in zip(resumable("ab"), resumable("cd")):
         print("zipped")
 except shardkeep.Error as error:
     print(error, flush=True)
-model(torch.ones(1)).backward()
-optimizer.step()
-for _ in resumable(range(1)):
-    optimizer.step()
-os._exit(1)
 """
 
 
-def test_mistakes_are_loud(tmp_path):
-    result = run(tmp_path, "replicas=1", "recovery.standby=true", script=["-c", MISTAKES])
-    result.says("Error: the script has ended before its loop was back at step 4", "restart 2, from step 4")
-    result.says("changed lr from 1 to 2, but the job goes on with its own", "weight 333.0 at step 6")
-    result.says("as in resumable(zip(a, b))", "this step is outside shardkeep.resumable()")
-    result.says("warning: the script has ended before its loop was back at step 8")
+def test_a_script_with_no_functions_gets_its_state_back_and_keeps_its_new_settings(tmp_path):
+    result = run(tmp_path, "replicas=1", script=["-c", TOP_LEVEL]).says("restart 2, from step 5")
+    result.says("saved [0.0, 3.0, 10.0, 21.0, 36.0] after 8 with the sum 120.0")
+    result.says("changed lr from 1 to 2, but the job goes on with its own", "as in resumable(zip(a, b))")
     assert "zipped" not in result.output

@@ -1,6 +1,5 @@
 """Whatever dies, and wherever, the job ends with the bits of a run in which nothing did."""
 
-import torch
 from recovery_harness import run, steps_in
 
 
@@ -50,12 +49,8 @@ def test_with_neither_the_job_fails_and_never_starts_over(tmp_path):
     result.says("StateLost", "set recovery.peerCopies or checkpoint")
 
 
-def test_a_step_that_was_needed_before_its_iteration_ended_is_kept(tmp_path, undisturbed):
-    result = run(tmp_path, faults=[[3, "evaluation", 1, "kill"]]).says(
-        "restart 1, from step 4", "rest of it is skipped"
-    )
-    torch.testing.assert_close(result.results[1]["model"], undisturbed.results[1]["model"], rtol=0, atol=0)
-    assert 3 not in result.results[1]["steps"]
+def test_an_iteration_whose_step_was_needed_before_its_end_is_run_again(tmp_path, undisturbed):
+    run(tmp_path, faults=[[3, "evaluation", 1, "kill"]]).says("restart 1, from step 4").equals(undisturbed)
 
 
 def test_a_failure_that_repeats_uses_up_the_budget_and_leaves_a_checkpoint(tmp_path):
@@ -72,7 +67,7 @@ model = torch.nn.Linear(1, 1, bias=False)
 torch.nn.init.zeros_(model.weight)
 optimizer = torch.optim.SGD(model.parameters(), lr=1)
 shardkeep.shard(model, optimizer)
-for step in range(shardkeep.step() if restarts > 1 else 0, 5):
+for step in range(shardkeep.step(), 5):
     assert (step, restarts) != (2, 0)
     model(-torch.ones(1) * 10**step).backward()
     optimizer.step()
@@ -80,11 +75,8 @@ print("weight", model.weight.item())
 """
 
 
-def test_a_loop_without_resumable_must_start_from_step(tmp_path):
-    result = run(tmp_path, "replicas=1", "recovery.standby=true", script=["-c", PLAIN])
-    result.says(
-        "the job goes on from step 2, but this step would train on data from before", "weight 11111.0"
-    )
+def test_a_loop_without_resumable_can_start_from_step(tmp_path):
+    run(tmp_path, "replicas=1", script=["-c", PLAIN]).says("restart 1, from step 2", "weight 11111.0")
 
 
 MORE_COPIES = """

@@ -211,6 +211,8 @@ pub mod reason {
     pub const NEVER_SHARDED: &str = "NeverSharded";
     /// The store cannot be written, or the checkpoint to resume from cannot be read.
     pub const CHECKPOINT_FAILED: &str = "CheckpointFailed";
+    /// A restarted script cannot go on exactly.
+    pub const CANNOT_RESUME: &str = "CannotResume";
     /// Some of the state is gone, and neither a copy nor a checkpoint has it.
     pub const STATE_LOST: &str = "StateLost";
     /// A sidecar cannot go on: it is out of memory, its disk has failed, or a peer broke the protocol.

@@ -26,7 +26,9 @@ if TYPE_CHECKING:
     from ._profiling.profile import profile
     from ._profiling.sections import block as block
     from ._profiling.sections import section
+    from ._resume.cursor import iterator
     from ._resume.loop import resumable, step
+    from ._resume.script import transient
     from ._runtime.device import device
     from ._runtime.mesh import device_mesh
     from ._shard import shard
@@ -42,6 +44,7 @@ __all__ = [
     "device_mesh",
     "empty_weights",
     "gathered",
+    "iterator",
     "log",
     "profile",
     "rank",
@@ -51,6 +54,7 @@ __all__ = [
     "shard",
     "stats",
     "step",
+    "transient",
     "world_size",
 ]
 
@@ -65,11 +69,13 @@ _NEEDS_TORCH = {
     "device_mesh": "_runtime.mesh",
     "empty_weights": "_io.load",
     "gathered": "_params.weight",
+    "iterator": "_resume.cursor",
     "profile": "_profiling.profile",
     "resumable": "_resume.loop",
     "save": "_io.save",
     "shard": "_shard",
     "step": "_resume.loop",
+    "transient": "_resume.script",
 }
 
 if not TYPE_CHECKING:

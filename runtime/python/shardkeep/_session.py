@@ -53,6 +53,12 @@ class Session:
         self.on_use: Callable[[Iterator[Any]], None] | None = None
         """During a profile, is given the weights of each operator once they are there."""
         self._launcher = Launcher()
+        self.has_read_weights = False
+        """Whether the script has seen sharded values since the loop's state was last noted."""
+        self.has_written = False
+        """Whether it has written to the job's state since the last step outside all passes."""
+        self.before_read: Callable[[], None] | None = None
+        """Is called before a whole copy of sharded values is handed out."""
         self._parts: dict[type, Any] = {}
 
     def __getitem__(self, kind: type[T]) -> T:

@@ -27,7 +27,7 @@ from ._params import casts, gradients, hooks, precision
 from ._params.gradients import ShardedParameter
 from ._params.survey import survey
 from ._params.weight import exact, refuse_max_norm
-from ._resume import state
+from ._resume import loop, replay
 from ._runtime import lifetime, memory, watchdog
 from ._runtime.device import device
 from ._runtime.memory import Stored
@@ -75,7 +75,7 @@ def shard(
         manifest = _manifest(layouts, trainable, kept, _optimizer.moment_count(optimizer))
         garbage.release()
         call = session.shard_calls
-        life = lifetime.begin(call, state.is_kept(call))
+        life = lifetime.begin(call, replay.is_kept(call))
         positions = session.client.register(manifest, watchdog.started())
         for (name, parameter), position in zip(parameters.items(), positions, strict=True):
             stored = Stored(
@@ -108,7 +108,7 @@ def shard(
     registrations = [
         p._stored.lifetime.registration for p in model.parameters() if isinstance(p, ShardedParameter)
     ]
-    state.add_model(model, functools.partial(recipe.describe, model))
+    loop.add_model(model, functools.partial(recipe.describe, model))
     number = session.model_of(model).number
     for registration in registrations:
         registration.models.add(number)

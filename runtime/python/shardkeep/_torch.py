@@ -16,6 +16,10 @@ from torch.distributed import distributed_c10d as c10d
 from torch.optim.swa_utils import AveragedModel
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
+from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
+
+Batches = _BaseDataLoaderIter
+"""What `iter()` of a DataLoader gives."""
 
 W = TypeVar("W", bound="Wrapper")
 
@@ -30,6 +34,9 @@ PATCHED: dict[str, tuple[Any, str]] = {
     "average": (AveragedModel, "update_parameters"),
     # On a GPU it would ask for the weights' addresses.
     "flatten": (nn.RNNBase, "flatten_parameters"),
+    # To bring a loader's iterator back to its place after a restart.
+    "loader_iter": (DataLoader, "__iter__"),
+    "loader_next": (Batches, "__next__"),
     # Only inside `empty_weights`.
     "new_parameter": (nn.Parameter, "__new__"),
     # On GPUs, to see a stream fall behind other ranks; and inside `profile`.
@@ -157,6 +164,15 @@ def own_buffers(module: nn.Module) -> dict[str, torch.Tensor | None]:
     return module._buffers
 
 
+def own_modules(module: nn.Module) -> dict[str, nn.Module | None]:
+    return module._modules
+
+
+def forward_hooks(module: nn.Module) -> list[Any]:
+    """Those before its forward, and those after."""
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
 def is_persistent(module: nn.Module, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
 
@@ -175,16 +191,7 @@ def drop_flat_weights(module: nn.RNNBase) -> Callable[[], None]:
     return module._init_flat_weights
 
 
-# Schedulers and loaders
-
-
-def chained_schedulers(scheduler: Any) -> list[Any]:
-    return list(scheduler._schedulers)
-
-
-def mark_stepped(optimizer: Any) -> None:
-    """Otherwise its LR scheduler warns that it has seen no step."""
-    optimizer._opt_called = True
+# Loaders
 
 
 def has_started_workers(loader: Any) -> bool:

@@ -139,8 +139,10 @@ impl Config {
         let (least_offload, otherwise) = match buffer {
             Buffer::State(_, Field::Master | Field::Moment(..), _) => (Offload::Optimizer, device),
             Buffer::State(_, Field::Working | Field::Gradient, _) => (Offload::Everything, device),
-            Buffer::Table(..) => (Offload::Optimizer, Tier::Host),
-            Buffer::Slab(..=PUSHES) | Buffer::Staged | Buffer::Scratch => return Tier::Host,
+            Buffer::Table(..) | Buffer::Old(_) => (Offload::Optimizer, Tier::Host),
+            Buffer::Slab(..=PUSHES) | Buffer::Staged | Buffer::OldRows(_) | Buffer::Scratch => {
+                return Tier::Host;
+            }
             Buffer::Slab(_) => return device,
         };
         if self.offload >= least_offload { self.offload_tier } else { otherwise }

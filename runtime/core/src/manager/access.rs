@@ -84,6 +84,7 @@ impl Manager {
             }
             _ => self.shards.exact_weights(chunk),
         };
+        self.save_field(chunk, field, &target.range)?;
         let slice = self.shards.config.grid.slice(self.shards.rank);
         let mut exchange = Exchange::default();
         for &to in slice.iter().filter(|_| slice[0] == self.shards.rank) {

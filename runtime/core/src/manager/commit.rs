@@ -7,21 +7,22 @@ use std::time::Duration;
 use super::{Action, Event, Manager};
 use crate::order::Kind;
 use crate::recovery::{Transaction, is_step};
-use crate::{Buffer, Error, Field, Metadata, Request, Serial, Work};
+use crate::{Buffer, Call, Error, Field, IdSet, Metadata, Request, Serial, Work};
 
 /// How long a trainer that has ended its iteration waits for the others to. They may be waiting for it.
 const PATIENCE: Duration = Duration::from_secs(2);
 
 impl Manager {
-    /// The step that is prepared but not committed, if there is one.
+    /// The newest step that is prepared but not committed, if there is one.
     pub(super) fn pending_step(&self) -> Option<Serial> {
-        self.retained.prepared.iter().map(|transaction| transaction.serial).find(|&serial| is_step(serial))
+        self.retained.prepared.iter().map(|transaction| transaction.serial).rfind(|&serial| is_step(serial))
     }
 
     pub(super) fn must_hold(&self, event: &Event) -> bool {
         let needs_the_step = match event {
             Event::Request(
                 Request::Use(_)
+                | Request::Discard(_)
                 | Request::Note(_)
                 | Request::EndIteration
                 | Request::Parked(_)
@@ -29,10 +30,34 @@ impl Manager {
                 | Request::Unsharded(..)
                 | Request::Stats,
             ) => !self.commits.held.is_empty(),
+            Event::Request(Request::Meet(call, _)) if self.can_join(call) => !self.commits.held.is_empty(),
             Event::Request(_) | Event::Exited => true,
             _ => false,
         };
-        needs_the_step && self.pending_step().is_some()
+        needs_the_step && self.pending_step().is_some() || self.is_early_write(event)
+    }
+
+    /// Optimizers that step one after the other commit together, so that no crash can come between them.
+    fn can_join(&self, call: &Call) -> bool {
+        let is_apart = |tensors: &IdSet| tensors.iter().all(|tensor| !self.commits.stepped.contains(&tensor));
+        is_step(self.commits.serial)
+            && match call {
+                Call::Clip { tensors, .. } => is_apart(tensors),
+                Call::Step(step) => is_apart(&step.tensors()),
+                _ => false,
+            }
+    }
+
+    /// A write must not reach the state of an iteration that has ended, before that has committed.
+    fn is_early_write(&self, event: &Event) -> bool {
+        matches!(event, Event::Request(Request::Meet(Call::Write { .. } | Call::Flush(_), _)))
+            && !self.retained.prepared.is_empty()
+    }
+
+    /// What can be taken once no step is pending.
+    pub(super) fn release_held(&mut self) -> Vec<Event> {
+        let free = self.commits.held.iter().take_while(|event| !self.is_early_write(event)).count();
+        self.commits.held.drain(..free).collect()
     }
 
     pub(super) fn hold(&mut self, event: Event) -> Result<(), Error> {
@@ -116,8 +141,11 @@ impl Manager {
         }
         self.commits.wants_snapshot |= saves;
         self.take_snapshot();
+        self.memory
+            .free_where(&mut self.queue, |buffer| matches!(buffer, Buffer::Old(_) | Buffer::OldRows(_)));
         if applies_step {
             self.trainer.alarm = None;
+            self.commits.stepped.clear();
             self.memory.free_where(&mut self.queue, |buffer| match buffer {
                 Buffer::State(.., member) | Buffer::Table(_, member) => !self.shards.parts.contains(&member),
                 _ => true,

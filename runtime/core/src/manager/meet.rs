@@ -3,7 +3,7 @@
 use super::parts::trainer::{Meeting, Stage};
 use super::{Action, Manager, Then, Wait};
 use crate::order::{Attendance, Kind, Tally, Topic};
-use crate::{Answer, Buffer, Call, Error, IdSet, Parked, Started, TensorId, WINDOW_BYTES};
+use crate::{Answer, Buffer, Call, Error, IdSet, Parked, Started, TensorId, WINDOW_BYTES, Work};
 
 /// The tensors whose gradients a call is about.
 fn named_tensors(call: &Call) -> IdSet {
@@ -92,13 +92,19 @@ impl Manager {
             (Stage::Attending, Call::CreateTable(spec)) => self.create_table(spec)?,
             (Stage::Attending, Call::Flush(_)) => {
                 self.deliver_pushes(&tally.pushes)?;
-                std::mem::take(&mut self.tables.puts)
-                    .into_iter()
-                    .for_each(|put| self.queue.run(put, Then::Nothing));
+                for put in std::mem::take(&mut self.tables.puts) {
+                    if let Work::Put(rows) = &put {
+                        self.save_rows(rows)?;
+                    }
+                    self.queue.run(put, Then::Nothing);
+                }
                 self.memory.free_where(&mut self.queue, |buffer| buffer == Buffer::Staged);
                 self.answer_after_work(Vec::new(), Answer::Done);
             }
-            (Stage::Attending, Call::Exit) => self.queue.push(Action::Finish),
+            (Stage::Attending, Call::Exit) => {
+                self.retained.is_finished = true;
+                self.queue.push(Action::Finish);
+            }
             (Stage::Attending, call) => {
                 let is_step = matches!(call, Call::Step(_));
                 if is_step {

@@ -18,6 +18,7 @@ mod reduce;
 mod resume;
 mod state;
 mod step;
+mod undo;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -91,7 +92,7 @@ impl Manager {
         }
         self.follow_orders()?;
         if self.pending_step().is_none() {
-            for event in std::mem::take(&mut self.commits.held) {
+            for event in self.release_held() {
                 self.take(event, pins)?;
             }
             self.follow_orders()?;

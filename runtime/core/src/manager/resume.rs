@@ -67,7 +67,8 @@ impl Manager {
     }
 
     fn inherit(&mut self, retained: Retained, plan: &Plan, metadata: &Metadata) -> Result<(), Error> {
-        self.retained = Retained { committed: plan.serial, voted: plan.serial, ..retained };
+        self.retained =
+            Retained { committed: plan.serial, voted: plan.serial, is_finished: false, ..retained };
         self.commits.serial = plan.serial;
         // What came after the commit goes: the trainer will do it again.
         self.memory.free_where(&mut self.queue, |buffer| match buffer {

@@ -134,6 +134,7 @@ impl Manager {
             }
         }
         for tensor in step.tensors().iter() {
+            self.commits.stepped.insert(tensor);
             (self.gradients.sums[tensor], self.gradients.contributions[tensor]) = Default::default();
         }
         // Gradients that wait for another optimizer were made at the old scale.

@@ -47,8 +47,8 @@ impl Ledger {
         let kind = match buffer {
             Buffer::State(_, Field::Master | Field::Moment(..), _) => 0,
             Buffer::State(..) => 1,
-            Buffer::Table(..) => 2,
-            Buffer::Scratch | Buffer::Staged | Buffer::Slab(..=PUSHES) => 3,
+            Buffer::Table(..) | Buffer::Old(_) => 2,
+            Buffer::Scratch | Buffer::Staged | Buffer::OldRows(_) | Buffer::Slab(..=PUSHES) => 3,
             Buffer::Slab(_) => POOLS,
         };
         &mut self.0[kind]
@@ -101,6 +101,10 @@ impl Budget {
     ) {
         trained_state(config, packing, chunks, moments, parts)
             .for_each(|(buffer, bytes)| self.foreseen.remove(buffer, bytes));
+    }
+
+    pub fn add_all(&mut self, more: &Ledger) {
+        KINDS.iter().zip(more.0).for_each(|(&buffer, bytes)| self.allocated.add(buffer, bytes));
     }
 
     pub fn add_slab(&mut self, bytes: usize) {

@@ -42,6 +42,10 @@ pub enum Buffer {
     Table(TableId, Member),
     /// Pushed rows that have reached this rank, until they commit.
     Staged,
+    /// What a write has overwritten, until the next commit.
+    Old(usize),
+    /// The same for a flush: row numbers, and their rows.
+    OldRows(usize),
     /// Host memory for what an exchange cannot send from, or receive into, its final place.
     Scratch,
 }

@@ -5,13 +5,15 @@
 //!
 //! A step is a transaction in two phases. It is *prepared* once a rank has all that it needs to apply it alone,
 //! to its copies of other ranks' parts too. It *commits* once every rank has voted for it. So if any rank has
-//! committed, all the others can, whichever have died.
+//! committed, all the others can, whichever have died. Writes take effect at once, and are undone unless a later
+//! transaction commits.
 
 pub(crate) mod contents;
 mod loop_state;
 mod placement;
 mod plan;
 mod serial;
+mod undo;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -76,6 +78,9 @@ pub struct Retained {
     pub(crate) parts: BTreeSet<Member>,
     /// Its own loop states, and those that it guards for other ranks.
     pub(crate) loops: BTreeMap<(Rank, Serial), LoopState>,
+    pub(crate) undo: undo::Undo,
+    /// Whether every trainer has exited with success.
+    pub(crate) is_finished: bool,
 }
 
 impl Retained {
@@ -86,6 +91,7 @@ impl Retained {
             voted: self.voted,
             parts: self.parts.iter().copied().collect(),
             loops: self.loops.keys().copied().collect(),
+            is_finished: self.is_finished,
         }
     }
 
@@ -100,7 +106,9 @@ impl Retained {
             *self = Self::default();
             return Vec::new();
         }
-        let work = self.commit(plan.serial);
+        let undo = std::mem::take(&mut self.undo).work.into_iter().rev();
+        let goes_back = plan.serial == self.committed && !plan.is_finished;
+        let work = undo.filter(|_| goes_back).chain(self.commit(plan.serial)).collect();
         self.prepared.clear();
         self.loops.retain(|&(_, serial), _| serial <= plan.serial);
         self.voted = plan.serial;
@@ -113,7 +121,7 @@ impl Retained {
             work.extend(transaction.work);
             (self.parts, self.metadata) = (transaction.parts, Some(transaction.metadata));
         }
-        self.committed = serial;
+        (self.committed, self.undo) = (serial, undo::Undo::default());
         self.loops.retain(|&(_, kept), _| kept >= step_of(serial));
         work
     }

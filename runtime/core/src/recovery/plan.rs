@@ -14,6 +14,7 @@ pub struct Report {
     pub(super) voted: Serial,
     pub(super) parts: Vec<Member>,
     pub(super) loops: Vec<(Rank, Serial)>,
+    pub(super) is_finished: bool,
 }
 
 /// Something that one rank has and another needs.
@@ -38,13 +39,16 @@ pub struct Plan {
     pub parts: Vec<Transfer>,
     /// The loop states to send. A rank whose own is gone gets another's.
     pub loops: Vec<Transfer>,
+    /// Whether the trainers had all finished, so that what they wrote after the commit stays.
+    pub is_finished: bool,
 }
 
 impl Plan {
     /// Takes a report from each rank. Fails with a rank whose part nobody has.
     pub fn new(placement: &Placement, reports: &[Report]) -> Result<Self, Rank> {
         let (grid, serial) = (&placement.grid, newest_commit(reports));
-        let mut plan = Self { serial, ..Self::default() };
+        let is_finished = reports.iter().any(|report| report.is_finished);
+        let mut plan = Self { serial, is_finished, ..Self::default() };
         if serial == 0 {
             return Ok(plan);
         }

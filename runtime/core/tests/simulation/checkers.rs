@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 
 use shardkeep_core::{
-    Clock, Config, Grid, IdSet, Launch, OptimizerId, Rank, Region, Role, Rule, Step, TensorId, Tier, Use,
+    Clock, Config, Grid, IdSet, Launch, Member, Serial, Snapshot, OptimizerId, Rank, Region, Role, Rule, Step, TensorId, Tier, Use,
     Work,
 };
 
+use crate::device::Memory;
 use crate::program::{Op, pattern};
 
 /// Far below the share of any one gradient in a weight, and above the rounding of their sum.
@@ -90,28 +91,33 @@ impl Plain {
     }
 }
 
+#[derive(Clone, Default)]
+struct Slice {
+    tensors: Vec<Plain>,
+    /// The first History row of each member.
+    rows: BTreeMap<Member, f32>,
+}
+
 /// What the trainers would get with no sharding, no cache and no order to agree on.
 pub struct Reference {
     grid: Grid,
-    /// By slice.
-    tensors: Vec<Vec<Plain>>,
+    slices: Vec<Slice>,
     /// The call that each rank is waiting in.
     calls: BTreeMap<Rank, Op>,
     /// By slice, what its first rank shared last.
     shared: Vec<f32>,
     norm: f64,
     clock: Clock,
-    /// The tensors and the clock after each step.
-    past: Vec<(Vec<Vec<Plain>>, Clock)>,
+    /// The state at each transaction, from serial 1.
+    past: Vec<(Vec<Slice>, Clock)>,
 }
 
 impl Reference {
     pub fn new(grid: Grid) -> Self {
         let slices = grid.size(Role::Model);
-        let tensors = (0..slices).map(|_| Vec::new()).collect();
         Self {
             grid,
-            tensors,
+            slices: vec![Slice::default(); slices],
             calls: BTreeMap::new(),
             shared: vec![0.0; slices],
             norm: 0.0,
@@ -120,18 +126,57 @@ impl Reference {
         }
     }
 
-    /// Goes back to just after so many steps, with no gradients.
-    pub fn rewind(&mut self, steps: usize) {
-        assert!(steps <= self.past.len(), "the job goes on from a step that it never took");
-        let past = self.past[..steps].to_vec();
+    /// Goes back to a transaction, with no gradients.
+    pub fn rewind(&mut self, serial: Serial) {
+        assert!(serial as usize <= self.past.len(), "the job goes on from a step that it never took");
+        let mut past = self.past[..serial as usize].to_vec();
         *self = Self::new(self.grid.clone());
-        past.last().cloned().into_iter().for_each(|last| (self.tensors, self.clock) = last);
-        self.tensors.iter_mut().flatten().for_each(|plain| plain.gradients.clear());
+        if let Some(last) = past.last().cloned() {
+            (self.slices, self.clock) = last.clone();
+            past.resize(past.len().next_multiple_of(2), last);
+        }
+        self.slices.iter_mut().flat_map(|slice| &mut slice.tensors).for_each(|plain| plain.gradients.clear());
         self.past = past;
     }
 
+    pub fn end_iteration(&mut self, rank: Rank) {
+        let slice = self.grid.index(rank, Role::Model);
+        if let Some((slices, _)) = self.past.last_mut().filter(|_| self.grid.data_rank(rank) == 0) {
+            slices[slice] = self.slices[slice].clone();
+        }
+    }
+
+    /// Fails unless a rank's share of a checkpoint has the weights and rows of its transaction.
+    pub fn assert_saved(&self, rank: Rank, snapshot: &Snapshot, memory: &mut Memory) {
+        let (slices, clock) = &self.past[snapshot.serial as usize - 1];
+        let slice = &slices[self.grid.index(rank, Role::Model)];
+        assert_eq!(snapshot.step, clock.step);
+        for piece in &snapshot.pieces {
+            let first = memory.read(&piece.region.slice(0..1))[0];
+            if let Some((_, tensor)) = piece.array.split_once("/weights/w") {
+                let tensor: TensorId = tensor.parse().unwrap();
+                let expected = slice.tensors[tensor].weights * f64::from(pattern(tensor, piece.start));
+                assert!(
+                    is_close(first.into(), expected),
+                    "rank {rank} saves {first} for w{tensor}, not {expected}"
+                );
+            } else if piece.array == "history/t" {
+                let expected = slice.rows.get(&self.grid.index(rank, Role::Shard)).copied();
+                assert_eq!(first, expected.unwrap_or(0.0), "rank {rank} saves another row");
+            }
+        }
+    }
+
+    pub fn members(&self) -> usize {
+        self.grid.size(Role::Shard)
+    }
+
+    pub fn row(&self, rank: Rank, member: Member) -> f32 {
+        self.slices[self.grid.index(rank, Role::Model)].rows.get(&member).copied().unwrap_or(0.0)
+    }
+
     pub fn tensor(&mut self, rank: Rank, tensor: TensorId) -> &mut Plain {
-        &mut self.tensors[self.grid.index(rank, Role::Model)][tensor]
+        &mut self.slices[self.grid.index(rank, Role::Model)].tensors[tensor]
     }
 
     pub fn add_gradient(&mut self, rank: Rank, tensor: TensorId, multiple: f32) {
@@ -155,7 +200,10 @@ impl Reference {
             let mut calls: Vec<_> = ranks.iter().filter_map(|rank| self.calls.remove_entry(rank)).collect();
             calls.retain(|&(rank, _)| self.grid.data_rank(rank) == 0);
             self.meet(&calls);
-            self.past.extend(matches!(op, Op::Step(_)).then(|| (self.tensors.clone(), self.clock)));
+            if let Op::Step(_) = op {
+                // The second is for the end of its iteration.
+                self.past.extend(vec![(self.slices.clone(), self.clock); 2]);
+            }
         }
     }
 
@@ -190,13 +238,16 @@ impl Reference {
             match op {
                 Op::Register(manifest) => {
                     for spec in &manifest.tensors {
-                        let tensor = self.tensors[slice].len();
+                        let tensor = self.slices[slice].tensors.len();
                         let squares = (0..spec.shape[0]).map(|at| f64::from(pattern(tensor, at)).powi(2));
-                        self.tensors[slice]
+                        self.slices[slice]
+                            .tensors
                             .push(Plain { squared_pattern: squares.sum(), ..Plain::default() });
                     }
                 }
                 Op::Write(tensor, multiple) => self.tensor(rank, *tensor).weights = f64::from(*multiple),
+                Op::CreateTable(_) => {}
+                Op::Flush(member, value) => _ = self.slices[slice].rows.insert(*member, *value),
                 Op::Share(value) => self.shared[slice] = *value,
                 Op::Clip(tensors, max_norm) => self.clip(rank, tensors, *max_norm, squared_norm.sqrt()),
                 Op::Step(step) => self.step(rank, step, squared_norm.is_finite()),

@@ -4,30 +4,38 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use shardkeep_core::{Buffer, Combine, Dtype, Exchange, Launch, Rank, Region, Rule, Update, Work};
+use shardkeep_core::{Buffer, Combine, Dtype, Exchange, Launch, PUSHES, Rank, Region, Rule, Update, Work};
 
 /// One cell for every two bytes. An element is in its first cell.
 #[derive(Default)]
-pub struct Memory(BTreeMap<Buffer, (usize, Vec<f32>)>);
+pub struct Memory {
+    /// With their size in bytes.
+    cells: BTreeMap<Buffer, (usize, Vec<f32>)>,
+    allocated: BTreeSet<Buffer>,
+}
 
 impl Memory {
     pub fn allocate(&mut self, buffer: Buffer, bytes: usize) {
-        let (capacity, cells) = self.0.entry(buffer).or_default();
+        assert!(self.allocated.insert(buffer), "{buffer:?} is allocated twice");
+        let (capacity, cells) = self.cells.entry(buffer).or_default();
         cells.retain(|_| buffer == Buffer::Scratch);
-        assert_eq!(std::mem::replace(capacity, bytes), 0, "{buffer:?} is allocated twice");
+        *capacity = bytes;
     }
 
-    /// Work that is queued may still use the contents, so only the size is given up.
+    /// Work that is queued may still use those that last for one call.
     pub fn free(&mut self, buffer: Buffer) {
-        self.0.get_mut(&buffer).expect("the buffer is allocated").0 = 0;
+        assert!(self.allocated.remove(&buffer), "{buffer:?} is not allocated");
+        if !matches!(buffer, Buffer::Staged | Buffer::Slab(PUSHES)) {
+            self.cells.entry(buffer).or_default().0 = 0;
+        }
     }
 
     pub fn buffers(&self) -> BTreeSet<Buffer> {
-        self.0.iter().filter(|(_, (capacity, _))| *capacity > 0).map(|(&buffer, _)| buffer).collect()
+        self.allocated.clone()
     }
 
     pub fn elements(&mut self, region: &Region) -> impl Iterator<Item = &mut f32> {
-        let (capacity, cells) = self.0.get_mut(&region.buffer).expect("the buffer is allocated");
+        let (capacity, cells) = self.cells.get_mut(&region.buffer).expect("the buffer is allocated");
         let bytes = region.bytes();
         assert!(bytes.end <= *capacity, "{region:?} is out of range");
         cells.resize(cells.len().max(bytes.end / 2), 0.0);
@@ -118,9 +126,14 @@ impl Device {
                     pairs.for_each(|(element, value)| *element = scaled(*element, *keep) + value);
                 }
             }
-            Work::Take(_) | Work::Put(_) | Work::Load(_) => {
-                unreachable!("programs have no tables or checkpoints")
+            Work::Take(rows) | Work::Put(rows) => {
+                let number = self.memory.read(&rows.index)[0] as usize;
+                let mut ends = [rows.table.slice(number..number + 1), rows.values.clone()];
+                ends.rotate_left(usize::from(matches!(work, Work::Put(_))));
+                let values = self.memory.read(&ends[0]);
+                self.memory.write(&ends[1], values);
             }
+            Work::Load(_) => unreachable!("no job starts from a checkpoint"),
             Work::Scale(regions) => {
                 for (region, factor) in regions {
                     self.memory.elements(region).for_each(|element| *element = scaled(*element, *factor));

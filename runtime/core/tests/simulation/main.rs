@@ -16,7 +16,7 @@ use shardkeep_core::{
     Config, Dtype, Error, Estimate, Grid, Layout, Links, Offload, Role, Room, Rule, Workload,
 };
 
-use crate::program::{CHUNK_BYTES, Crash, Job, Op, grid, random, smallest_cache, steady};
+use crate::program::{CHUNK_BYTES, Crash, Job, Op, change_row, grid, random, smallest_cache, steady};
 use crate::world::{Report, Weather, run};
 
 /// Runs `scenario` on the first `count` seeds, or on those that `SEEDS` names.
@@ -62,6 +62,31 @@ fn a_crash_at_any_point_of_the_protocol_loses_no_step_and_takes_none_twice() {
                 job.crashes = vec![Crash { after, lost }];
                 run(&job, Weather::Calm, 0).unwrap();
             }
+        }
+    }
+}
+
+#[test]
+fn a_crash_at_any_point_undoes_the_writes_and_flushes_that_no_transaction_has_committed() {
+    let config = Config { precision: Dtype::Bf16, ..smallest_cache(Grid::sharded(2)) };
+    let mut job = Job { peer_copies: 1, ..steady(config, 1, 2) };
+    for (rank, program) in job.programs.iter_mut().enumerate() {
+        let overwrite = |value: f32| {
+            let weights = [Op::Borrow(vec![0]), Op::Release, Op::ReadWeights(0), Op::Write(0, value)];
+            weights.into_iter().chain(change_row(1, value, rank == 0))
+        };
+        // Both before the end of an iteration, and twice after it.
+        let end = program.iter().position(|op| matches!(op, Op::EndIteration)).unwrap();
+        program.splice(
+            end..=end,
+            overwrite(5.0).chain([Op::EndIteration]).chain(overwrite(6.0)).chain(overwrite(7.0)),
+        );
+        program.insert(1, Op::CreateTable(4));
+    }
+    for after in 0..run(&job, Weather::Calm, 0).unwrap()[0].happenings {
+        for lost in [None, Some(after % 2)] {
+            job.crashes = vec![Crash { after, lost }];
+            run(&job, Weather::Calm, 0).unwrap();
         }
     }
 }

@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use fastrand::Rng;
 use shardkeep_core::{
-    Axis, Config, Dtype, Grid, Group, IdSet, Layout, Manifest, Offload, Role, Room, Rule, Sgd, Step,
+    Axis, Config, Dtype, Grid, Group, IdSet, Layout, Manifest, Member, Offload, Role, Room, Rule, Sgd, Step,
     TensorId, TensorSpec, Tier,
 };
 
@@ -16,6 +16,15 @@ pub enum Op {
     Register(Manifest),
     Write(TensorId, f32),
     Share(f32),
+    /// Makes the slice's one History table, with so many rows of one word for each member.
+    CreateTable(usize),
+    /// Hands over a value for the first row of a member. Only the first rank of a slice does.
+    Push(Member, f32),
+    /// Commits that.
+    Flush(Member, f32),
+    /// Asks for the first row of a member, which the next op checks.
+    Pull(Member),
+    AwaitPull(Member),
     /// An operator starts to read these weights.
     Borrow(Vec<TensorId>),
     /// The latest one ends.
@@ -112,6 +121,16 @@ pub fn steady(config: Config, chunks: usize, steps: usize) -> Job {
     }
 }
 
+/// Changes a History row, after a look at what it was. So a change that a crash has not undone shows.
+pub fn change_row(member: Member, value: f32, is_first_rank: bool) -> Vec<Op> {
+    let push = is_first_rank.then_some(Op::Push(member, value));
+    [Op::Pull(member), Op::AwaitPull(member)]
+        .into_iter()
+        .chain(push)
+        .chain([Op::Flush(member, value)])
+        .collect()
+}
+
 /// A random job that keeps the contract, however much its ranks differ.
 pub fn random(seed: u64, ranks: RangeInclusive<usize>) -> Job {
     let mut rng = Rng::with_seed(seed);
@@ -125,6 +144,8 @@ pub fn random(seed: u64, ranks: RangeInclusive<usize>) -> Job {
             own: rng.fork(),
             precision: config.precision,
             has_gpu: config.has_gpu,
+            members: config.grid.size(Role::Shard),
+            is_first_rank: config.grid.data_rank(rank) == 0,
             tensors: Vec::new(),
             layers: Vec::new(),
             ops: Vec::new(),
@@ -167,6 +188,8 @@ struct Author {
     own: Rng,
     precision: Dtype,
     has_gpu: bool,
+    members: usize,
+    is_first_rank: bool,
     tensors: Vec<TensorSpec>,
     /// The weights of each operator of a forward pass.
     layers: Vec<Vec<TensorId>>,
@@ -177,6 +200,8 @@ impl Author {
     fn write(mut self) -> Vec<Op> {
         let (optimizers, tendency_to_diverge) = (self.job.usize(1..=3), self.job.u8(..=4));
         self.add_model();
+        // The old rows of a small table are soon saved whole.
+        self.ops.push(Op::CreateTable([4, 512][self.job.usize(..2)]));
         for _ in 0..self.job.usize(1..=5) {
             let diverges = self.job.u8(..4) < tendency_to_diverge;
             self.interlude();
@@ -189,6 +214,9 @@ impl Author {
                 }
                 let tensors = (optimizer..self.tensors.len()).step_by(optimizers).collect();
                 self.ops.push(step(optimizer, tensors));
+            }
+            if self.job.u8(..4) == 0 {
+                self.overwrite();
             }
             self.ops.extend((self.job.u8(..6) > 0).then_some(Op::EndIteration));
         }
@@ -219,11 +247,28 @@ impl Author {
         self.ops.push(Op::Share(self.own.f32()));
     }
 
+    /// Writes and flushes, each after a look at what it replaces.
+    fn overwrite(&mut self) {
+        for _ in 0..self.job.usize(1..=3) {
+            if self.job.bool() {
+                let tensor = self.slice.usize(..self.tensors.len());
+                self.ops.extend([Op::Borrow(vec![tensor]), Op::Release, Op::ReadWeights(tensor)]);
+                self.ops.push(Op::Write(tensor, 1.0 + self.own.f32()));
+            } else {
+                self.ops.extend(change_row(
+                    self.slice.usize(..self.members),
+                    self.slice.f32(),
+                    self.is_first_rank,
+                ));
+            }
+        }
+    }
+
     /// What may happen between iterations.
     fn interlude(&mut self) {
         match self.job.u8(..8) {
             0 => self.add_model(),
-            1 => self.ops.push(Op::Write(self.slice.usize(..self.tensors.len()), 1.0 + self.own.f32())),
+            1 | 4 => self.overwrite(),
             2 | 3 => {
                 match self.own.u8(..4) {
                     0 => self.passes(2, true, false),

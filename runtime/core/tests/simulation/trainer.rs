@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::hash::{DefaultHasher, Hash};
 
 use shardkeep_core::{
-    Access, Answer, Borrowed, Borrower, Buffer, Call, ChunkId, Dtype, Field, LoopState, Outbox, Parked, Pins,
+    Access, Answer, Batch, Member, PUSHES, SLOTS, SlabId, TableSpec, Borrowed, Borrower, Buffer, Call, ChunkId, Dtype, Field, LoopState, Outbox, Parked, Pins,
     Place, Position, Rank, Region, Request, Started, TensorId, TensorSpec, WINDOW,
 };
 
@@ -101,6 +101,18 @@ impl Trainer {
                     .write(&window(access.range.end), (0..).map(|at| multiple * pattern(tensor, at)));
                 Call::Write { access, steps: 0 }
             }
+            Op::CreateTable(rows) => {
+                let rows = rows * around.reference.members();
+                Call::CreateTable(TableSpec { name: "t".into(), description: "t".into(), rows, row_bytes: 2 })
+            }
+            Op::Push(member, _) => return Some(Request::Stage(vec![batch(member)])),
+            Op::Flush(..) => Call::Flush(0),
+            Op::Pull(member) => {
+                around.memory.write(&word(SLOTS, 0), [0.0]);
+                self.requests.push(Request::Pull(batch(member)));
+                return None;
+            }
+            Op::AwaitPull(_) => return Some(Request::AwaitPull(0)),
             Op::Share(value) => {
                 around.memory.write(&window(1), [value]);
                 Call::Share(4)
@@ -111,6 +123,7 @@ impl Trainer {
                 Call::Step(step.clone())
             }
             Op::EndIteration => {
+                around.reference.end_iteration(self.rank);
                 self.mark();
                 self.requests.push(Request::EndIteration);
                 return None;
@@ -158,7 +171,17 @@ impl Trainer {
                 self.tensors.extend(manifest.tensors.into_iter().zip(positions));
             }
             (Op::Recall, Answer::Recalled(note)) => note.into_iter().for_each(|note| self.skip(&note.bytes)),
-            (Op::Write(..) | Op::AwaitReduces, Answer::Done) => {}
+            (Op::Write(..) | Op::Flush(..) | Op::AwaitReduces, Answer::Done) | (Op::CreateTable(_), Answer::Table(_)) => {}
+            (Op::Push(_, value), Answer::Done) => around.memory.write(&word(PUSHES, VALUES_START), [value]),
+            (Op::AwaitPull(member), Answer::Done) => {
+                let found = around.memory.read(&word(SLOTS, VALUES_START));
+                assert_eq!(
+                    found,
+                    [around.reference.row(self.rank, member)],
+                    "rank {} pulls another row",
+                    self.rank
+                );
+            }
             (Op::Leave, Answer::Done) => self.has_left = true,
             (Op::Share(_), Answer::Done) => {
                 around.reference.assert_shared(self.rank, around.memory.read(&window(1))[0]);
@@ -205,7 +228,7 @@ impl Trainer {
         while self.marks < loop_state[1] {
             match self.ops.pop_front().expect("a mark") {
                 Op::Step(_) | Op::EndIteration => self.marks += 1,
-                op @ Op::Register(_) => models.push(op),
+                op @ (Op::Register(_) | Op::CreateTable(_)) => models.push(op),
                 _ => {}
             }
         }
@@ -317,6 +340,17 @@ impl Trainer {
     fn started(&self) -> Started {
         Started { group: "world".into(), collectives: self.barriers }
     }
+}
+
+/// The word at which the one row of a [`batch`] lies, after its number.
+const VALUES_START: usize = 32;
+
+fn batch(member: Member) -> Batch {
+    Batch { table: 0, offset: 0, counts: Vec::from_iter((0..=member).map(|at| usize::from(at == member))) }
+}
+
+fn word(slab: SlabId, at: usize) -> Region {
+    Region { buffer: Buffer::Slab(slab), dtype: Dtype::Bf16, range: at..at + 1 }
 }
 
 fn window(elements: usize) -> Region {

@@ -11,7 +11,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use shardkeep_core::{
     Action, Answer, Config, Error, Event, Manager, Origin, Pins, Placement, Plan, Rank, Request, Retained,
-    Role, Room, Stats, Work, neighbours,
+    Role, Room, Snapshot, Stats, Work, neighbours,
 };
 
 use crate::checkers::{Reference, assert_apart, assert_tiers};
@@ -83,6 +83,8 @@ struct Node {
     neighbours: BTreeSet<Rank>,
     /// The step of its last commit in this attempt.
     committed: Option<u64>,
+    /// Each with how much work comes before it.
+    saves: Vec<(usize, Snapshot)>,
     report: Report,
 }
 
@@ -186,7 +188,7 @@ impl World {
             "a committed step is lost"
         );
 
-        self.reference.rewind(plan.serial.div_ceil(2) as usize);
+        self.reference.rewind(plan.serial);
         (self.agenda, self.wires, self.in_barrier) = (BTreeMap::new(), Wires::new(self.rng.bool()), 0);
         for (rank, (retained, mut device)) in left.into_iter().enumerate() {
             let metadata = metadata.get(self.config.grid.index(rank, Role::Model));
@@ -200,7 +202,8 @@ impl World {
                 origin,
                 device.memory.buffers(),
             );
-            let manager = manager.expect("it fits");
+            let mut manager = manager.expect("it fits");
+            manager.save_every(1);
             device.are_commits.clear();
             self.nodes.push(Node {
                 trainer: Trainer::new(rank, &job.programs[rank], manager.clock().loss_scale),
@@ -213,10 +216,16 @@ impl World {
                 is_finished: false,
                 neighbours: neighbours(&self.placement, &plan, rank),
                 committed: None,
+                saves: Vec::new(),
                 report: Report::default(),
             });
         }
         for rank in 0..self.nodes.len() {
+            if plan.serial > 0 {
+                // As for the last checkpoint of a job that has failed.
+                let Node { manager, pins, .. } = &mut self.nodes[rank];
+                manager.handle(Event::Save, self.now, Pins(pins)).expect("it can save");
+            }
             self.obey(rank);
             self.schedule(rank, Channel::Trainer, Happening::TrainerTurn);
         }
@@ -247,7 +256,10 @@ impl World {
                 Action::Commit(work) => self.enqueue(rank, work, true),
                 Action::Committed(clock) => node.committed = Some(clock.step),
                 Action::Label(_) => unreachable!("no profile is asked for"),
-                Action::Save(_) => unreachable!("no checkpoints are asked for"),
+                Action::Save(snapshot) => {
+                    node.saves.push((node.device.queue.len(), snapshot));
+                    self.check_saves(rank);
+                }
                 Action::Send(to, message) => {
                     assert!(node.neighbours.contains(&to));
                     node.report.messages += 1;
@@ -319,10 +331,19 @@ impl World {
         );
         if let Some(measured) = device.advance(rank, &mut self.wires) {
             device.are_commits.pop_front();
+            self.nodes[rank].saves.iter_mut().for_each(|(before, _)| *before -= 1);
+            self.check_saves(rank);
             self.schedule(rank, Channel::Completions, Happening::Event(Event::Done(measured)));
             self.stir(rank);
         }
         std::mem::take(&mut self.wires.stirred).into_iter().for_each(|rank| self.stir(rank));
+    }
+
+    fn check_saves(&mut self, rank: Rank) {
+        let Node { saves, device, .. } = &mut self.nodes[rank];
+        for (_, snapshot) in saves.extract_if(.., |(before, _)| *before == 0) {
+            self.reference.assert_saved(rank, &snapshot, &mut device.memory);
+        }
     }
 
     fn stir(&mut self, rank: Rank) {

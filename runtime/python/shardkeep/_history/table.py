@@ -86,6 +86,7 @@ class History:
     def pull_async(self, index: Any) -> Pull:
         """Starts a pull. `wait()` gives the rows as they were at this call."""
         selected = select(index, self.rows, self.name)
+        session.has_read_weights = True
         with transfers.exclusive():
             return Pull(self._shared.table, selected, self._shared.pushed)
 
@@ -94,6 +95,7 @@ class History:
         # While the script catches up after a restart, the table has newer rows already.
         if session.is_replaying:
             return
+        session.has_written = True
         with _committing([self._shared]):
             session.client.flush_table(self._shared.table.id, watchdog.started())
 

@@ -16,6 +16,7 @@ from .._native import Error
 from .._params import lost_writes
 from .._params.gradients import ShardedParameter
 from .._params.weight import Weight
+from .._resume import loop
 from .._runtime import memory
 from .._session import session
 from . import pretrained, safetensors
@@ -66,7 +67,7 @@ def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     first rank of each slice writes to the subfolder `slice-N`.
     """
     job = session.identity
-    if job.data_rank != 0:
+    if not loop.may_save(folder) or job.data_rank != 0:
         return
     path = Path(folder) if job.world_size == job.data_world_size else Path(folder, f"slice-{job.slice}")
     state = model.state_dict(keep_vars=True)

@@ -166,7 +166,9 @@ def _step(optimizer: Optimizer) -> None:
     moments.seal(optimizer)
     lost_writes.check()
     garbage.release()
-    step = {"optimizer": number, "groups": groups, "opens_iteration": loop.begin_step(number)}
+    if (opens_iteration := loop.begin_step(optimizer)) is None:
+        return gradients.consume(parameters)
+    step = {"optimizer": number, "groups": groups, "opens_iteration": opens_iteration}
     if number not in session[_Stepped]:
         session[_Stepped].add(number)
         standby.list_imports()

@@ -194,6 +194,7 @@ def refuse_max_norm(name: str) -> NoReturn:
 def _compute(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     embedding.follow()
     chunks = list(dict.fromkeys(map(_chunk_of, _weights((*args, *kwargs.values())))))
+    session.has_read_weights = True
     addresses = dict(zip(chunks, session.client.borrow(chunks, stream()), strict=True))
     if session.on_use:
         session.on_use(_weights((*args, *kwargs.values())))

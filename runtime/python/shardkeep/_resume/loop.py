@@ -4,22 +4,33 @@ A pass that begins in an iteration of another is its child. A restart knows a pa
 among its siblings, after those of its parents. Skipping an iteration thus changes no other pass's path.
 """
 
+import json
+import os
 import sys
-import warnings
-from collections.abc import Generator, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
+
+from torch import nn
+from torch.optim import Optimizer
 
 from .._history import table as history
 from .._native import Error
-from .._params import gradients
 from .._runtime.job import say
 from .._session import session
-from . import frames, replay, rng, schedulers, state
+from . import frames, manual, passes, replay, rng, script, serialize, snapshot, state, stateful
+from .cursor import Cursor, follow_loaders
+from .lost import stop
+from .nodes import Heap
+from .notes import Mark, Note, Place, Signs
 from .passes import Pass
-from .stateful import check_stateful, left_out, remember, save_states
+from .serialize import Packed
 
 T = TypeVar("T")
+
+_REOPENED = (
+    "the pass goes on after a break, which a restart takes for its end; call resumable() for each loop"
+)
 
 
 @dataclass
@@ -32,153 +43,242 @@ class _Loop:
     """How many all passes have yielded."""
     closed: Pass | None = None
     """The pass that has just ended, until another begins or yields."""
-    backwards: int = 0
-    """The count of backward passes when it did."""
-    lead_in: dict[str, Any] | None = None
-    """The random states when a pass last yielded or ended."""
+    lead_in: Packed | None = None
+    """The mark at its end."""
+    places: list[Place] = field(default_factory=list)
+    """Of the passes that were open at the latest start of a pass or end of an iteration."""
+    has_frames: bool = False
+    """Whether the innermost of them was the script's own."""
+    steps: int = 0
+    """The calls of `optimizer.step()` since."""
     stepper: Pass | None = None
     """The pass whose iteration has stepped, and has yet to end."""
     stepped: set[int] = field(default_factory=set)
     """The optimizers that have stepped in an iteration that is no pass's."""
-    flushed: Pass | None = None
-    """The job goes on from a step on this pass's leftover gradients, which the script may make again."""
-    counts: dict[str, int] = field(default_factory=dict)
-    """Each LR scheduler's count at this iteration's first step."""
-    paces: dict[str, int] = field(default_factory=dict)
-    """How far each went on from there in the last iteration."""
-    ends_at_step: bool = False
-    """Whether no later moment is known to end the iteration of the step that is being made."""
+    shard_mark: Packed | None = None
+    early_saves: list[str] = field(default_factory=list)
+    signs: list[Signs] = field(default_factory=list)
+    must_check_signs: bool = False
+    checked: set[Any] = field(default_factory=set)
+    """The `for` statements of which it is known whether they count a pass's items."""
 
 
 def step() -> int:
     """How many iterations have stepped an optimizer, across restarts."""
-    recalled = state.recalled()
-    session[state.Trainer].has_read_step = True
-    # Without `resumable`, this is how a script finds its place.
-    if recalled and session.is_replaying and not recalled[0]["loop"] and session.shard_calls:
-        state.catch_up(recalled[0], with_settings=False)
-        history.replace_pushes({})
+    if resumed := replay.current():
+        # Without `resumable`, this is how a script finds its place.
+        if not resumed.note.places and session.shard_calls:
+            replay.catch_up(resumed, Mark.unpack(resumed.note.last))
+            history.replace_pushes({})
+            session[_Loop].signs, session[_Loop].must_check_signs = resumed.note.signs, True
+        resumed.told_step = resumed.told_step if resumed.has_looped else resumed.step
+        return resumed.step
     return session.client.clock()[0]
 
 
-def resumable(iterable: Iterable[T], **stateful: Any) -> Iterator[T]:
-    """Yields the items of `iterable` that have not been trained on yet. Call it once per epoch.
+def resumable(iterable: Iterable[T], **named: Any) -> Iterator[T]:
+    """Yields the items of `iterable` that have not been trained on yet, with the loop's state as it was.
 
-    `stateful` names the objects, such as an LR scheduler, that a restart must put back as they were.
+    A restart finds that state itself. An object that is given by name is kept through its `state_dict()`.
     """
-    check_stateful(stateful)
-    return _Items(Pass(stateful, rng.generators_of(iterable), session[_Loop].items), iterable)
+    stateful.check(named)
+    script.add_package(sys._getframe(1).f_globals.get("__name__", ""))
+    return _Items(Pass(named, Cursor(iterable), called_at=session[_Loop].items))
 
 
-def iterations(
-    iterable: Iterable[T], stateful: dict[str, Any], mends: bool = False
-) -> Generator[T, None, None]:
-    """A pass for a caller that takes its items with `next`, and closes it."""
-    return _iterations(Pass(stateful, rng.generators_of(iterable), session[_Loop].items, mends), iterable)
+class Iterations:
+    """A pass for an integration, which reads its own data and says when each iteration begins.
+
+    It looks at no frames. It keeps the `named` objects, the sharded models, and what `roots` reach.
+    """
+
+    def __init__(self, named: dict[str, Any], roots: dict[str, Any]) -> None:
+        self._pass = Pass(named, None, roots, called_at=session[_Loop].items)
+        self._has_begun = False
+
+    def advance(self) -> None:
+        """Ends the iteration, and begins the next. After a restart the first call puts all state back.
+
+        If the job stopped within an iteration, that one is to be run again. Its steps then change nothing.
+        """
+        if not self._has_begun:
+            self._has_begun = True
+            if not _begin(self._pass):
+                return _close(self._pass)
+        elif self._pass in session[_Loop].open:
+            _end_iteration(self._pass)
+        _count(self._pass)
+
+    def end(self) -> None:
+        """Ends the last iteration, and the pass."""
+        if not self._has_begun:
+            self.advance()
+        if self._pass in session[_Loop].open:
+            _end_iteration(self._pass, is_over=True)
+            _close(self._pass)
+
+    def abandon(self) -> None:
+        """After an exception, ends the pass but not its iteration."""
+        if self._pass in session[_Loop].open:
+            _close(self._pass, is_abandoned=True)
 
 
 def upcoming_states() -> dict[str, Any]:
     """What the next pass will put back, by name. That is nothing unless the job stopped in it."""
-    return replay.states_at(_next_path()) if session.is_replaying else {}
-
-
-def _next_path() -> list[int]:
-    return [
-        *(this.number for this in session[_Loop].open),
-        (session[_Loop].open[-1] if session[_Loop].open else session[_Loop]).children,
-    ]
+    loop, resumed = session[_Loop], replay.current()
+    path = [*(this.number for this in loop.open), (loop.open[-1] if loop.open else loop).children]
+    if not (resumed and (place := resumed.place_at(path))):
+        return {}
+    is_last = path == resumed.path and not resumed.note.steps
+    states = Mark.unpack(resumed.note.last if is_last else place.mark).named[len(path) - 1]
+    return {name: serialize.thaw(packed) for name, packed in states.items() if packed}
 
 
 class _Items(Iterator[T]):
     """Gives each `for` a generator of its own, which `break` closes even if something else holds this."""
 
-    def __init__(self, this: Pass, iterable: Iterable[T]) -> None:
-        self._pass, self._items = this, _iterations(this, iterable)
+    def __init__(self, this: Pass) -> None:
+        self._pass = this
+        self._items: Iterator[T] = _iterations(this)
 
     def __next__(self) -> T:
         return next(self._items)
 
     def __iter__(self) -> Iterator[T]:
+        if self._pass.place and self._pass.place.is_over and not self._pass.yielded_at:
+            stop(_REOPENED)
         try:
             # `yield from` would close it.
             for item in self._items:  # noqa: UP028
                 yield item
         except GeneratorExit:
             if self._pass in session[_Loop].open and frames.is_break():
-                _end_iteration(self._pass, is_last=True)
+                _end_iteration(self._pass, is_over=True)
                 _close(self._pass)
             raise
 
 
-def _iterations(this: Pass, iterable: Iterable[T]) -> Generator[T, None, None]:
-    _begin(this, iterable)
+def _iterations(this: Pass) -> Generator[Any, None, None]:
+    loop = session[_Loop]
     try:
-        is_resumed = session.is_replaying
-        for item in _resume(iterable) if is_resumed else iterable:
-            if is_resumed and this.items:
-                _check_position(this)
-            is_resumed = False
-            session[_Loop].items += 1
-            this.count(item, session[_Loop].items)
+        has_items = _begin(this)
+        if has_items:
+            _check_counters(this)
+        while has_items:
+            try:
+                item = _fetch(this)
+            except StopIteration:
+                break
             this.loop = frames.asking_loop()
-            _turn(None)
+            _count(this)
             yield item
-            if session.is_replaying:
-                raise replay.missed()
-            if this not in session[_Loop].open:
+            del item
+            if this not in loop.open:
                 _reopen(this)
-            _end_iteration(this, is_last=False)
+            _end_iteration(this)
+        _close(this)
     except GeneratorExit:
-        if this in session[_Loop].open and this.children and not this.loop:
-            _warn(
-                "a pass was left unfinished after another had begun, so a restart may take one for the "
-                "other; take its items with `for`, or use them all"
-            )
+        if this in loop.open and this.children and not this.loop:
+            _warn("a pass was left unfinished after another had begun; take its items with `for`")
         raise
     finally:
-        if this in session[_Loop].open and not sys.is_finalizing():
-            _close(this)
+        if this in loop.open and not sys.is_finalizing():
+            _close(this, is_abandoned=True)
+        if this.cursor:
+            this.cursor.close()
 
 
-def _begin(this: Pass, iterable: Iterable[Any]) -> None:
+def _fetch(this: Pass) -> Any:
+    assert this.cursor is not None
+    if this.cursor.stateful is None or not session.has_sidecar or this.cursor.fetches >= 2:
+        return next(this.cursor)
+    # What such a loader adds to as it reads, as to a cache, is its own affair.
+    held = [entry.get() for entry in session[Heap].entries.values()]
+    sizes = [(value, len(value)) for value in held if type(value) in (list, dict, set)]
+    item = next(this.cursor)
+    for value, size in sizes:
+        if len(value) > size:
+            script.transient(value)
+    return item
+
+
+def _begin(this: Pass) -> bool:
+    """Returns False if the pass had ended before the restart."""
+    loop = session[_Loop]
     # Something has kept the generator of these alive past their `break`.
-    while session[_Loop].open and (loop := session[_Loop].open[-1].loop) and not loop.is_running():
-        session[_Loop].open.pop()
-    if session[_Loop].open and session[_Loop].open[-1].yielded_at > this.called_at:
+    while loop.open and (statement := loop.open[-1].loop) and not statement.is_running():
+        loop.open.pop()
+    if loop.open and loop.open[-1].yielded_at > this.called_at:
         raise _interleaved()
-    parent = session[_Loop].open[-1] if session[_Loop].open else session[_Loop]
-    this.begin(iterable, parent.children, session[_Loop].lead_in)
-    parent.children += 1
-    session[_Loop].open.append(this)
-    session[_Loop].closed = session[_Loop].flushed = None
-    state.begin_pass()
-    remember(this)
+    parent = loop.open[-1] if loop.open else loop
+    this.number, parent.children = parent.children, parent.children + 1
+    lead_in, loop.lead_in, loop.closed, loop.has_frames = loop.lead_in, None, None, this.cursor is not None
+    loop.open.append(this)
+    if not session.has_sidecar:
+        return True
+    state.note_first_settings()
+    if resumed := replay.current():
+        if session[Heap].baseline is None:
+            snapshot.take(passes.scopes(loop.open, loop.has_frames), snapshot.Moment())
+        loop.signs = resumed.note.signs
+        has_items = replay.begin(resumed, loop.open, loop.has_frames)
+        if this.place:
+            loop.places, loop.steps = resumed.note.places[: len(loop.open)], 0
+        for outer in loop.open[:-1] if this.items else ():
+            outer.has_stepped = False
+        return has_items
+    mark = passes.take_mark(loop.open, loop.has_frames, snapshot.Moment())
+    start, this.began = mark.pack_light(mark.pack()), session[Heap].tick
+    _set_place(this, Place(this.number, lead_in, start, start, this.position()))
+    return True
 
 
-def _resume(iterable: Iterable[T]) -> Iterator[T]:
-    items = replay.remainder(session[_Loop].open, iterable)
-    if not session.is_replaying:
-        loop = replay.saved_loop()
-        session[_Loop].paces = loop.get("paces", {})
-        session[_Loop].flushed = session[_Loop].open[-1] if loop.get("isLeftover") else None
-    return items
+def _set_place(this: Pass, place: Place) -> None:
+    loop = session[_Loop]
+    this.place, loop.steps, loop.has_frames = place, 0, this.cursor is not None
+    loop.places = [replace(one.place, is_outer=one.is_outer) for one in loop.open if one.place]
 
 
-def _check_position(this: Pass) -> None:
-    if frames.is_counted():
-        say(
-            f"warning: this pass goes on after {this.items} items, but an enumerate or islice around it "
-            "counts from 0; put that inside, as in resumable(enumerate(loader))"
-        )
+def _check_counters(this: Pass) -> None:
+    """Moves on an `enumerate` around a resumed pass. Anything else that counts its items would be wrong."""
+    loop, asking = session[_Loop], frames.asking_loop()
+    key = asking and (asking.code, asking.statement)
+    # The search takes a tenth of a second, so a warning is worth it only where it is likely.
+    is_likely = asking and (asking.statement.is_comprehension or {"islice", "zip"} & {*asking.code.co_names})
+    if not session.has_sidecar or not (this.items or (is_likely and key not in loop.checked)):
+        return
+    loop.checked.add(key)
+    counters, generators = frames.counters()
+    # One that starts from `step()` is there already.
+    if (resumed := replay.recalled()) and (told := resumed.told_step) and told > 1:
+        counters = [one for one in counters if frames.index_of(one) not in (told, told + 1)]
+    # The script's own generator may yield any number of items for each of ours.
+    is_direct = not any(script.is_script(one.gi_frame.f_globals.get("__name__", "")) for one in generators)
+    names = [type(one).__name__ for one in counters if not (is_direct and frames.advance(one, this.items))]
+    names += ["comprehension"] if asking and asking.statement.is_comprehension else []
+    if names:
+        why = f"the {names[0]} around this pass would start again from nothing"
+        advice = "use a plain `for`, with all else inside the call, as in resumable(islice(loader, 100))"
+        if this.items:
+            stop(f"{why}; {advice}")
+        _warn(f"a restart within this pass fails, because {why}; {advice}")
+
+
+def _count(this: Pass) -> None:
+    loop = session[_Loop]
+    loop.items += 1
+    this.items, this.children, this.yielded_at, this.has_stepped = this.items + 1, 0, loop.items, False
+    loop.closed = loop.lead_in = None
+    loop.stepped.clear()
 
 
 def _reopen(this: Pass) -> None:
     if this is not session[_Loop].closed:
         raise _interleaved()
-    _warn(
-        "this pass goes on after a break, which a restart takes for its end; call resumable() for each loop"
-    )
     session[_Loop].open.append(this)
+    if this.place and not this.place.problem:
+        _warn(f"a restart within this pass fails, because {_REOPENED}")
+        _set_place(this, replace(this.place, problem=_REOPENED))
 
 
 def _interleaved() -> Error:
@@ -188,121 +288,140 @@ def _interleaved() -> Error:
     )
 
 
-def _close(this: Pass) -> None:
-    del session[_Loop].open[session[_Loop].open.index(this) :]
-    _turn(this)
-
-
-def _turn(closed: Pass | None) -> None:
-    """The script gets an item, or goes on after the pass that has closed."""
-    session[_Loop].closed, session[_Loop].backwards = closed, session[gradients.Backwards].count
-    session[_Loop].stepped.clear()
-    if session.is_replaying:
-        replay.lead_in(_next_path())
-    elif session.has_sidecar:
-        session[_Loop].lead_in = rng.capture()
-
-
-def _end_iteration(this: Pass, is_last: bool) -> None:
-    depth = session[_Loop].open.index(this) + 1
-    unfinished, session[_Loop].open = session[_Loop].open[depth:], session[_Loop].open[:depth]
-    if session[_Loop].stepper is this:
-        counts = schedulers.counts(session[_Loop].open)
-        session[_Loop].paces |= {
-            name: count - session[_Loop].counts.get(name, count) for name, count in counts.items()
-        }
-    # The note at the step has the state of an unfinished child, and this one would not.
-    elif session[_Loop].stepper not in unfinished or any(child.stateful or child.own for child in unfinished):
+def _close(this: Pass, is_abandoned: bool = False) -> None:
+    loop = session[_Loop]
+    del loop.open[loop.open.index(this) :]
+    loop.closed, loop.lead_in = this, None
+    loop.stepped.clear()
+    if is_abandoned or not session.has_sidecar:
         return
-    session[_Loop].stepper = None
-    _note(session[_Loop].open, is_final=True, is_last=is_last)
-    session.client.end_iteration()
+    if not (resumed := replay.current()):
+        moment = snapshot.Moment(skipped_since=this.began, pass_began=this.began)
+        mark = passes.take_mark(loop.open, this.cursor is not None, moment)
+        loop.lead_in = mark.pack_light(mark.pack())
+    elif this.place is None:
+        replay.after_skipped(resumed, this, loop.open)
 
 
-def begin_step(optimizer: int) -> bool:
-    """Notes the state at a step, and says whether the step is its iteration's first.
-
-    Outside `resumable`, an iteration ends when an optimizer comes round again.
-    """
-    leftover = _leftover()
-    passes = [*session[_Loop].open, leftover] if leftover else session[_Loop].open
-    session[_Loop].ends_at_step = True
-    if session.is_replaying or (leftover and leftover is session[_Loop].flushed):
-        _repeat_step(passes)
-        return False
-    if session[_Loop].open and not leftover:
-        is_first = session[_Loop].stepper is not session[_Loop].open[-1]
-        session[_Loop].stepper, session[_Loop].ends_at_step = session[_Loop].open[-1], False
-    else:
-        if optimizer in session[_Loop].stepped:
-            session[_Loop].stepped.clear()
-        is_first, session[_Loop].stepper = not session[_Loop].stepped, None
-        session[_Loop].stepped.add(optimizer)
-    if not passes and session[_Loop].children:
-        _warn(
-            "this step is outside shardkeep.resumable(), so a restart from it cannot find the loop's place; "
-            "take it inside a pass, even one of a single item"
+def _end_iteration(this: Pass, is_over: bool = False) -> None:
+    loop = session[_Loop]
+    depth = loop.open.index(this) + 1
+    ends_step, loop.open = loop.stepper in loop.open[depth - 1 :], loop.open[:depth]
+    if resumed := replay.current():
+        if resumed.steps_left is None:
+            replay.missed()
+        return
+    if session.has_sidecar and this.place:
+        moment = snapshot.Moment(skipped_since=this.began, pass_began=this.began)
+        mark = passes.take_mark(loop.open, this.cursor is not None, moment)
+        if ends_step:
+            mark.pushes, mark.unused_gradients = history.pushes(), passes.unused_gradients()
+        whole = mark.pack()
+        _set_place(
+            this, replace(this.place, mark=mark.pack_light(whole), position=this.position(), is_over=is_over)
         )
-    for this in passes:
-        this.has_stepped = True
-        this.is_outer |= this is not passes[-1]
-    if is_first:
-        session[_Loop].counts = schedulers.counts(passes)
-    _note(passes, is_final=False, is_last=leftover is not None)
-    return is_first
-
-
-def end_step() -> None:
-    if session[_Loop].ends_at_step:
+        if ends_step:
+            _note(whole)
+    if ends_step:
+        loop.stepper = None
         session.client.end_iteration()
 
 
-def _leftover() -> Pass | None:
-    """The pass that has just ended, if a step now would take the gradients that it has left."""
-    closed = session[_Loop].closed
-    if closed is None or session[_Loop].backwards != session[gradients.Backwards].count:
+def begin_step(optimizer: Optimizer) -> bool | None:
+    """Notes the state at a step, and says whether the step is its iteration's first.
+
+    Returns None if the job has taken the step already. Outside all passes, an iteration ends when an
+    optimizer comes round again.
+    """
+    loop, number = session[_Loop], session.optimizers[optimizer]
+    if loop.open:
+        is_first = not loop.open[-1].has_stepped
+        for this in loop.open:
+            this.has_stepped = this is loop.open[-1]
+            this.is_outer |= not this.has_stepped
+    else:
+        if number in loop.stepped:
+            loop.stepped.clear()
+        is_first = not loop.stepped
+        loop.stepped.add(number)
+    loop.steps += 1
+    if resumed := replay.current():
+        if not resumed.note.places or (not resumed.has_looped and not resumed.note.signs):
+            manual.refuse()
+        optimizer.zero_grad()
+        history.replace_pushes({})
+        replay.repeat_step(resumed, loop.open, loop.has_frames, is_first)
         return None
-    # A child that never steps only evaluates, or accumulates, for its parent.
-    return closed if closed.has_stepped or not session[_Loop].open else None
+    loop.stepper = loop.open[-1] if loop.open else None
+    if session.has_sidecar:
+        replay.check_gradients(optimizer)
+        _note(_mark_step(optimizer, is_first).pack())
+    return is_first
 
 
-def _repeat_step(passes: list[Pass]) -> None:
-    if not (session[state.Trainer].has_looped and replay.saved_loop()):
-        raise Error(
-            f"the job goes on from step {session.client.clock()[0]}, but this step would train on data "
-            "from before it; loop over shardkeep.resumable(loader), or start from shardkeep.step() "
-            "after shard()"
-        )
-    if not session.is_replaying and (saved := state.recall()):
-        # The script steps its schedulers itself after all.
-        replay.put_back(passes, saved[0])
-    replay.empty_step()
+def _mark_step(optimizer: Optimizer, is_first: bool) -> Mark:
+    loop = session[_Loop]
+    if loop.places:
+        moment = snapshot.Moment(pass_began=loop.open[-1].began if loop.open else 0)
+        mark = passes.take_mark(loop.open, loop.has_frames, moment)
+        mark.unused_gradients = passes.unused_gradients(stepping=optimizer)
+    else:
+        mark, now = passes.bare_mark(), manual.signs(is_first=not loop.signs)
+        if loop.must_check_signs and loop.signs:
+            manual.check(loop.signs[0], loop.signs[-1], now)
+        loop.signs, loop.must_check_signs = [*(loop.signs or [now])[:1], now], False
+    mark.step += is_first
+    return mark
 
 
-def _note(passes: list[Pass], is_final: bool, is_last: bool) -> None:
-    if not (passes and session.has_sidecar):
-        return state.note(None)
-    counts = {} if is_final else schedulers.counts(passes)
-    lags = {
-        name: session[_Loop].counts[name] + session[_Loop].paces.get(name, 1) - count
-        for name, count in counts.items()
-    }
-    state.note(
-        {
-            "passes": [this.place() for this in passes],
-            "isLast": is_last,
-            "isLeftover": is_last and not is_final,
-            "stateful": [save_states(this.stateful) for this in passes],
-            "leftOut": left_out(passes),
-            "pushes": history.pushes() if is_final else {},
-            "paces": session[_Loop].paces,
-            # How often each scheduler has yet to step, unless the iteration has ended.
-            "lags": None if is_final else lags,
-        }
+def end_step() -> None:
+    """Outside all passes, no later moment is known to end the iteration."""
+    if session[_Loop].stepper is None:
+        session.client.end_iteration()
+
+
+def _note(last: Packed) -> None:
+    """Gives the sidecar the state for the next step or end of an iteration."""
+    loop = session[_Loop]
+    note = Note(
+        session.shard_calls, last, loop.places, loop.steps, replay.where(loop.open), state.first_settings()
+    )
+    note.shard_mark, note.early_saves, note.signs = loop.shard_mark, loop.early_saves, loop.signs
+    note.tick = session[Heap].tick
+    session.client.note(note.pack(state.named_tensors()))
+
+
+def add_model(module: nn.Module, describe: Callable[[int], dict[str, Any]]) -> None:
+    """Notes a call of `shard`. After a restart, the module's buffers are put back."""
+    model, resumed = session.model_of(module), replay.current()
+    state.find_buffers(model, module)
+    session[Heap].forget_unused(seen_too=True)
+    if session.has_sidecar and session.identity.data_rank == 0:
+        session.recipes[model.number] = describe(model.number)
+        session[state.Trainer].recipes = serialize.from_bytes(json.dumps(session.recipes).encode())
+    if resumed and replay.is_kept(session.shard_calls):
+        state.restore_buffers(model, resumed.buffers)
+    if session.has_sidecar and not session.shard_calls:
+        follow_loaders()
+        snapshot.note_shard(passes.scopes([], has_frames=True))
+        # What a script with no seed draws from here on is then the same after a restart.
+        size, saved = session.identity.data_world_size, resumed and resumed.note.shard_mark
+        if saved and not session[_Loop].children and (mark := Mark.unpack(saved)).data_world_size == size:
+            rng.restore(mark.random)
+        session[_Loop].shard_mark, session.has_read_weights = Mark(0, size, rng.capture()).pack(), False
+    session.shard_calls += 1
+
+
+def may_save(folder: str | os.PathLike[str]) -> bool:
+    """False for a call that belongs to an earlier step, which has written that step's weights already."""
+    loop, resumed = session[_Loop], replay.current()
+    if not loop.children and len(loop.early_saves) < 64:
+        loop.early_saves.append(os.fspath(folder))
+    return not resumed or not (
+        resumed.has_looped or (resumed.note.places and os.fspath(folder) in resumed.note.early_saves)
     )
 
 
 def _warn(text: str) -> None:
-    """Of what a restart would get wrong."""
     if session.has_sidecar:
-        warnings.warn(text, stacklevel=2)
+        say(f"warning: {text}")

@@ -1,118 +1,92 @@
-"""One call of `resumable`: its place in the data, and going back there."""
+"""The open passes, and the marks that record the trainer's state among them."""
 
-import itertools
-import warnings
-import zlib
-from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
-import torch
-
-from .. import _torch
-from . import rng
-from .frames import ForLoop
-
-T = TypeVar("T")
+from .._history import table as history
+from .._params import gradients
+from .._params.gradients import ShardedParameter
+from .._session import session
+from . import rng, script, snapshot, state, stateful
+from .cursor import Cursor, Position
+from .frames import ForLoop, Scope
+from .notes import Mark, Place
+from .restore import Restore, sharded_parameters
+from .serialize import Packed, freeze
 
 
 @dataclass(eq=False)
 class Pass:
-    stateful: dict[str, Any]
-    own: list[torch.Generator]
-    """The loader's generators."""
-    called_at: int
+    """One call of `resumable`, or one loop of an integration."""
+
+    named: dict[str, Any]
+    cursor: Cursor[Any] | None
+    """An integration reads its own data, and has none."""
+    roots: dict[str, Any] = field(default_factory=dict)
+    """What an integration wants searched for state, in place of the script's frames."""
+    called_at: int = 0
     """How many items all passes had yielded by then."""
-    mends: bool = False
-    """Whether its caller finishes an iteration that a crash cut short after the step."""
     yielded_at: int = 0
     number: int = 0
-    """Among the passes in one iteration of its parent, or among those that have no parent."""
     children: int = 0
     """The passes that have begun in its current iteration."""
-    start: dict[str, Any] = field(default_factory=dict)
-    """The random states from which its items follow."""
     items: int = 0
     """How many it has yielded, the current one included."""
-    digest: int | None = None
-    """Of its first item."""
-    has_stepped: bool = False
+    began: int = 0
+    """The number of the snapshot at its start."""
+    place: Place | None = None
     is_outer: bool = False
-    """Whether a pass inside it has stepped."""
+    has_stepped: bool = False
+    """In its current iteration, and since any pass inside it last did."""
     loop: ForLoop | None = None
 
-    def begin(self, loader: Any, number: int, lead_in: dict[str, Any] | None) -> None:
-        self.number = number
-        self.start = {
-            "leadIn": lead_in,
-            "hadWorkers": _has_workers(loader),
-            "random": rng.capture(),
-            "own": [generator.get_state() for generator in self.own],
-            "named": {name: rng.state_of(g) for name, g in self._named_generators().items()},
-        }
-
-    def count(self, item: Any, yielded_at: int) -> None:
-        self.digest = self.digest if self.items else _digest(item)
-        self.items, self.children, self.yielded_at = self.items + 1, 0, yielded_at
-
-    def place(self) -> dict[str, Any]:
-        kept = {name: getattr(self, name) for name in ("number", "start", "items", "digest", "is_outer")}
-        return {**kept, "own": [generator.get_state() for generator in self.own]}
-
-    def skip(self, iterable: Iterable[T], place: dict[str, Any], count: int, checks: bool) -> Iterator[T]:
-        """Begins again as the pass at `place` did, and returns what follows `count` items."""
-        self.start, self.digest, self.items = place["start"], place.get("digest"), count
-        self.has_stepped, self.is_outer = True, place.get("is_outer", False)
-        if self.start.get("hadWorkers"):
-            start_workers(iterable)
-        rng.restore(self.start["random"])
-        self.set_own(self.start["own"])
-        for name, generator in self._named_generators().items():
-            if name in self.start.get("named", ()):
-                rng.set_state(generator, self.start["named"][name])
-        items = iter(iterable)
-        for at, item in enumerate(itertools.islice(items, count)):
-            if at == 0 and checks and self.digest not in (None, _digest(item)):
-                warnings.warn(
-                    "this pass starts with another item than before the restart, so some data may be "
-                    "repeated or left out; give resumable() the loader itself, and seed what it draws on",
-                    stacklevel=1,
-                )
-        return items
-
-    def set_own(self, states: list[torch.Tensor]) -> None:
-        for generator, state in zip(self.own, states, strict=False):
-            generator.set_state(state)
-
-    def _named_generators(self) -> dict[str, Any]:
-        return {name: value for name, value in self.stateful.items() if rng.is_generator(value)}
+    def position(self) -> Packed:
+        position = (
+            self.cursor.position() if self.cursor else Position(session.identity.data_world_size, self.items)
+        )
+        return freeze(vars(position))
 
 
-def _has_workers(loader: Any) -> bool:
-    """A loader with persistent workers draws a seed only when it starts them."""
-    return bool(getattr(loader, "persistent_workers", False) and _torch.has_started_workers(loader))
+def scopes(passes: list[Pass], has_frames: bool) -> list[Scope]:
+    # Models come first, so that their parts have the same names whichever variables hold them.
+    models = {str(model.number): module for model in session.models if (module := model.module()) is not None}
+    roots = [Scope(f"pass {depth}", this.roots, None) for depth, this in enumerate(passes) if this.roots]
+    return [Scope("model", models, None), *roots, *(script.scopes() if has_frames else [])]
 
 
-def start_workers(loader: Any) -> None:
-    if getattr(loader, "persistent_workers", False) and not _has_workers(loader):
-        iter(loader)
+def _named(passes: list[Pass]) -> list[dict[str, Any]]:
+    loaders = [part for this in passes if this.cursor for part in (this.cursor.source, this.cursor.stateful)]
+    return [stateful.kept(this.named, loaders) for this in passes]
 
 
-def _digest(item: Any) -> int:
-    return zlib.crc32(repr(list(itertools.islice(_samples(item), 64))).encode())
+def take_mark(passes: list[Pass], has_frames: bool, moment: snapshot.Moment) -> Mark:
+    named = _named(passes)
+    moment.named = {id(value) for objects in named for value in objects.values()}
+    moment.sources = {id(part) for this in passes if this.cursor for part in this.cursor.parts}
+    nodes = snapshot.take(scopes(passes, has_frames), moment)
+    mark = bare_mark()
+    mark.named, mark.nodes = [{**stateful.save(objects)} for objects in named], {**nodes}
+    mark.has_read_weights, session.has_read_weights = session.has_read_weights, False
+    return mark
 
 
-def _samples(item: Any) -> Iterator[Any]:
-    """The first numbers of each part of it."""
-    if isinstance(item, torch.Tensor) and item.is_nested:
-        item = item.unbind()
-    if isinstance(item, Mapping | list | tuple):
-        for part in item.values() if isinstance(item, Mapping) else item:
-            yield from _samples(part)
-    elif type(item) is torch.Tensor:
-        if item.layout == torch.strided and not (item.is_meta or item.is_quantized):
-            yield item.flatten()[:256].tolist()
-    elif isinstance(item, str | bytes | int | float):
-        yield item
-    elif type(item).__module__ == "numpy" and hasattr(item, "flat") and not item.dtype.hasobject:
-        yield item.flat[:256].tolist()
+def bare_mark() -> Mark:
+    """All but the script's own state."""
+    step, size = session.client.clock()[0], session.identity.data_world_size
+    return Mark(step, size, rng.capture(), state.groups(), gradients=gradients.capture())
+
+
+def unused_gradients(stepping: Any = None) -> list[int]:
+    groups = [group for other in session.optimizers if other is not stepping for group in other.param_groups]
+    return [p._stored.id for g in groups for p in g["params"] if type(p) is ShardedParameter and p._is_held]
+
+
+def put_back(mark: Mark, passes: list[Pass], has_frames: bool, script_keeps: tuple[type, ...] = ()) -> None:
+    is_resized = mark.data_world_size != session.identity.data_world_size
+    if mark.nodes or mark.gradients is not None:  # Version 1 has neither.
+        Restore(mark.nodes, is_resized, script_keeps).run(scopes(passes, has_frames))
+    for objects, states in zip(_named(passes), mark.named, strict=False):
+        stateful.load(objects, states)
+    state.restore_groups(mark.groups, sharded_parameters())
+    history.replace_pushes(mark.pushes)
+    rng.restore(mark.random)

@@ -1,112 +1,241 @@
-"""Takes a restarted script through its passes, to the place that the job goes on from."""
+"""Takes a restarted script to the place that the job goes on from. Until then, it changes nothing outside."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+import atexit
+import functools
+import os
+import sys
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any
 
-from .._history import table as history
+import torch
+
 from .._native import Error
+from .._params import gradients
 from .._runtime.job import say
 from .._session import session
-from . import rng, schedulers, state
-from .passes import Pass, start_workers
-from .stateful import load_states
-
-T = TypeVar("T")
-
-
-def saved_loop() -> dict[str, Any]:
-    """Empty if the step was taken outside `resumable`."""
-    tree, _ = state.recalled() or ({}, {})
-    return tree.get("loop") or {}
+from . import bytecode, frames, passes, restore, rng, script, state
+from .cursor import ANOTHER_JOB, Position, differs, start_workers
+from .lost import stop
+from .nodes import Heap
+from .notes import Mark, Note, Place
+from .passes import Pass
+from .serialize import Packed, thaw
 
 
-def _saved_path() -> list[int]:
-    return [place["number"] for place in saved_loop().get("passes", [])]
+@dataclass
+class Replay:
+    """What this process goes on from."""
+
+    note: Note
+    buffers: dict[str, torch.Tensor]
+    step: int
+    """As the script saw it at the point that it has reached again."""
+    has_looped: bool = False
+    told_step: int | None = None
+    """What `step()` has answered before the first pass."""
+    steps_left: int | None = None
+    """Once the script is at the last place, how many of its steps the job has taken already."""
+    unused_gradients: set[int] = field(default_factory=set)
+    caught_up_at: int = 0
+    """`Backwards.occasions` then."""
+
+    @property
+    def path(self) -> list[int]:
+        return [place.number for place in self.note.places]
+
+    def place_at(self, path: list[int]) -> Place | None:
+        is_open = self.steps_left is None and path == self.path[: len(path)]
+        return self.note.places[len(path) - 1] if is_open else None
 
 
-def _is_open(path: list[int]) -> bool:
-    return path == _saved_path()[: len(path)]
+@functools.cache
+def recalled() -> Replay | None:
+    """None if the job is new."""
+    if not session.is_replaying:
+        return None
+    step = session.client.clock()[0]
+    atexit.register(_check_exit)
+    return Replay(*Note.unpack(session.client.recall(), step), step)
 
 
-def states_at(path: list[int]) -> dict[str, Any]:
-    return saved_loop()["stateful"][len(path) - 1] if _is_open(path) else {}
+def current() -> Replay | None:
+    """None once the script has caught up."""
+    return recalled() if session.is_replaying else None
 
 
-def lead_in(path: list[int]) -> None:
-    """Has the code before an open pass draw what it drew, since it may shuffle the pass's data."""
-    if _is_open(path) and (states := saved_loop()["passes"][len(path) - 1]["start"].get("leadIn")):
-        rng.restore(states)
-
-
-def remainder(passes: list[Pass], iterable: Iterable[T]) -> Iterator[T]:
-    """What is left of the last of `passes`. If the step was taken in it, this ends the replay."""
-    tree, _ = state.recalled() or ({}, {})
-    if not (loop := saved_loop()):
-        raise Error(
-            f"the job took step {session.client.clock()[0]} outside shardkeep.resumable(), so its place in "
-            "the data is unknown; call shardkeep.step() after shard(), and skip that many iterations"
+def _check_exit() -> None:
+    # An uncaught exception has said more already.
+    if not (replay := current()) or hasattr(sys, "last_value"):
+        return
+    # One with no loop may only evaluate.
+    if not replay.has_looped:
+        return say(f"warning: the script ends with the weights of step {replay.step}; any load was ignored")
+    try:
+        stop(
+            "the script has ended before its loop was back there; if code between passes ended it, as early "
+            "stopping can, loop over shardkeep.resumable(range(epochs)); " + ANOTHER_JOB
         )
-    this, path, wanted = passes[-1], [this.number for this in passes], _saved_path()
-    if path > wanted:
-        raise missed()
-    if not _is_open(path):
-        start_workers(iterable)
-        return iter(())
-    place = loop["passes"][len(path) - 1]
-    old_size, size = tree["dataWorldSize"], session.identity.data_world_size
-    if path != wanted:
-        # The iteration of an outer pass is not over, so it is yielded again.
-        return this.skip(iterable, place, place["items"] - 1, checks=old_size == size)
-    count = place["items"] if place.get("is_outer") else place["items"] * old_size // size
-    # Of a pass that has ended, one item shows whether its data still replays.
-    items = this.skip(iterable, place, min(count, 1) if loop["isLast"] else count, checks=old_size == size)
-    this.items = count
-    _catch_up(passes, tree)
-    return iter(()) if loop["isLast"] else items
+    except Error as error:
+        print(f"shardkeep.Error: {error}", file=sys.stderr, flush=True)
+        sys.stdout.flush()
+    finally:
+        # An exception here would leave the exit code at 0.
+        os._exit(1)
 
 
-def missed() -> Error:
-    return Error(
-        f"the script has gone past the pass in which the job took step {session.client.clock()[0]}; after a "
-        "restart it must make the same calls of shardkeep.resumable(), in the same order"
+def is_kept(shard_call: int) -> bool:
+    """Whether the sidecars have newer values of that call's parameters than the script can have."""
+    replay = current()
+    return replay is not None and shard_call < replay.note.shard_calls
+
+
+def _refuse_read() -> None:
+    """Whole weights that are handed to code of an earlier step could be written over that step's files."""
+    running = [scope.frame for scope in frames.scopes(script.is_script) if scope.frame]
+    if running and may_write_weights(running[-1].f_code, running[-1].f_lineno):
+        stop(
+            f"line {running[-1].f_lineno} of {running[-1].f_code.co_filename} takes the state_dict() of an "
+            "earlier step, and would get newer weights; save with shardkeep.save(), or loop over "
+            "shardkeep.resumable(range(epochs)) and take it at the end of an iteration"
+        )
+
+
+def may_write_weights(code: CodeType, line: int) -> bool:
+    """Not if the line loads them into another model, or its function only averages: those are put back."""
+    names = bytecode.names_on_line(code, line)
+    if "save_pretrained" in names:
+        return True
+    averages = {"lerp_", "mul_", "copy_"} & {*code.co_names} and not any("save" in n for n in code.co_names)
+    return "state_dict" in names and "load_state_dict" not in names and not averages
+
+
+def begin(replay: Replay, open_: list[Pass], has_frames: bool) -> bool:
+    """Takes the innermost pass to where it was. Returns False if it had ended."""
+    this, path = open_[-1], [this.number for this in open_]
+    if not replay.note.places:
+        stop(
+            "that step was taken outside shardkeep.resumable(), so its place in the data is unknown; call "
+            "shardkeep.step() after shard(), and skip that many iterations"
+        )
+    if not replay.has_looped:
+        replay.has_looped, session.before_read = True, _refuse_read
+        session[Heap].tick = max(session[Heap].tick, replay.note.tick)
+        first = replay.note.places[0]
+        replay.step = Mark.unpack(first.lead_in or first.start).step
+    if replay.steps_left is not None:
+        return True
+    if path > replay.path:
+        missed()
+    if not (place := replay.place_at(path)):
+        start_workers(this.cursor and this.cursor.source)
+        return False
+    if place.problem:
+        stop(place.problem)
+    start, position = Mark.unpack(place.start), Position(**thaw(place.position))
+    # The script has just run the code before this pass, and has got the same values, or its new settings.
+    keeps: tuple[type, ...] = (object,) if place.lead_in or not place.number else ()
+    is_resized = start.data_world_size != session.identity.data_world_size
+    if start.has_read_weights:
+        keeps = (str, int) if keeps and (is_resized or path == [0]) else ()
+    _put_back(replay, start, open_, has_frames, keeps)
+    this.began, this.place, this.is_outer = session[Heap].tick, place, place.is_outer
+
+    is_last, size = path == replay.path, session.identity.data_world_size
+    count = None
+    if position.data_world_size != size:
+        count = position.share(size) if is_last and not place.is_outer and this.cursor else position.items
+    this.items = position.items if count is None else count
+    mark = Mark.unpack(replay.note.last if is_last and not replay.note.steps else place.mark)
+    if this.cursor and position.items:
+        this.cursor.go_to(position, "the data of this pass", count, place.is_over)
+    _put_back(replay, mark, open_, has_frames)
+    if is_last:
+        replay.steps_left = replay.note.steps
+        if not replay.steps_left:
+            for optimizer in session.optimizers:
+                optimizer.zero_grad()
+            catch_up(replay, mark)
+    return not place.is_over
+
+
+def _put_back(
+    replay: Replay, mark: Mark, open_: list[Pass], has_frames: bool, keeps: tuple[type, ...] = ()
+) -> None:
+    hook, session.before_read = session.before_read, None
+    passes.put_back(mark, open_, has_frames, keeps)
+    replay.step, session.before_read, session.has_read_weights = mark.step, hook, False
+
+
+def after_skipped(replay: Replay, this: Pass, open_: list[Pass]) -> None:
+    """The script goes on after a pass that had ended before the restart."""
+    place = replay.place_at([*(parent.number for parent in open_), this.number + 1])
+    if place and place.lead_in:
+        _put_back(replay, Mark.unpack(place.lead_in), open_, this.cursor is not None)
+    elif loop := this.cursor and frames.asking_loop():
+        marks = [mark for place in replay.note.places for mark in (place.lead_in, place.mark) if mark]
+        for scope in script.scopes():
+            if id(scope.frame) == loop.frame:
+                restore.fill_in(scope, loop.statement.assigned, [Mark.unpack(mark).nodes for mark in marks])
+
+
+def missed() -> None:
+    stop(
+        "the script has gone past the place of that step; after a restart it must make the same calls of "
+        "shardkeep.resumable(), in the same order"
     )
 
 
-def _catch_up(passes: list[Pass], tree: dict[str, Any]) -> None:
-    loop = tree["loop"]
-    schedulers.check_named(passes)
-    state.compare_settings(tree)
-    if names := loop.get("leftOut"):
-        say(
-            f"warning: only finished passes had {', '.join(names)}, which is not put back; if it is used "
-            "again, name it in every call of resumable(), or in one around them all"
-        )
-    put_back(passes, tree)
-    if loop["lags"] is not None and not passes[-1].mends:
-        schedulers.catch_up(passes, loop["lags"])
-        say(
-            f"step {session.client.clock()[0]} was taken, but its iteration had not ended: the rest of it is "
-            "skipped, even a break, and LR schedulers are caught up"
-        )
+def where(open_: list[Pass]) -> list[tuple[int, int, int | None]]:
+    return [(this.number, this.items, this.cursor.last_digest if this.cursor else None) for this in open_]
 
 
-def put_back(passes: list[Pass], tree: dict[str, Any]) -> None:
-    loop = tree["loop"]
-    for this, place, states in zip(passes, loop["passes"], loop["stateful"], strict=True):
-        this.set_own(place.get("own", []))
-        load_states(this.stateful, states)
-    state.catch_up(tree, with_settings=True)
-    history.replace_pushes(loop["pushes"])
-    _drop_gradients()
+def repeat_step(replay: Replay, open_: list[Pass], has_frames: bool, opens_iteration: bool) -> None:
+    """The job has taken this step already. At the last such step, the state noted there is put back."""
+    replay.step += opens_iteration
+    if replay.steps_left is None:
+        return
+    replay.steps_left -= 1
+    if replay.steps_left:
+        return
+    mark, noted = Mark.unpack(replay.note.last), replay.note.where
+    if noted is not None and mark.data_world_size == session.identity.data_world_size:
+        if [entry[:2] for entry in noted] != [entry[:2] for entry in where(open_)]:
+            stop("with the newer weights, the script takes that step at another point of its loop")
+        for this, (_, items, digest) in zip(open_, noted, strict=True):
+            if this.cursor and not this.cursor.matches(digest):
+                stop(differs("the data of this pass", items - 1))
+    _put_back(replay, mark, open_, has_frames)
+    catch_up(replay, mark)
 
 
-def empty_step() -> None:
-    """Has the step that is being made change nothing, since the job has taken it already."""
-    _drop_gradients()
-    history.replace_pushes({})
-    session.client.note(session.client.recall())
+def catch_up(replay: Replay, mark: Mark) -> None:
+    """Ends the replay."""
+    rng.restore(mark.random)
+    for model in session.models:
+        state.restore_buffers(model, replay.buffers)
+    if mark.gradients is not None:
+        gradients.restore(mark.gradients)
+    state.compare_settings(replay.note.first_settings)
+    session[gradients.Backwards].occasions += 1
+    replay.unused_gradients, replay.caught_up_at = (
+        {*mark.unused_gradients},
+        session[gradients.Backwards].occasions,
+    )
+    replay.buffers, replay.note.last = {}, Packed(b"")
+    session.is_replaying, session.before_read = False, None
 
 
-def _drop_gradients() -> None:
-    for optimizer in session.optimizers:
-        optimizer.zero_grad()
+def check_gradients(optimizer: Any) -> None:
+    """Stops if the optimizer is about to use gradients from before the restart."""
+    replay = recalled()
+    if not (replay and replay.unused_gradients) or script.is_transient(optimizer):
+        return
+    for parameter in (p for group in optimizer.param_groups for p in group["params"]):
+        if type(parameter) is gradients.ShardedParameter and parameter._stored.id in replay.unused_gradients:
+            if parameter._cleared_at < replay.caught_up_at:
+                stop(
+                    f"the gradient of {parameter._stored.name} was computed before another optimizer's "
+                    "step, and is gone; to go on with other gradients, call shardkeep.transient(optimizer)"
+                )
+            replay.unused_gradients.remove(parameter._stored.id)

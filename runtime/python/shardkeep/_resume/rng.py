@@ -11,6 +11,7 @@ import torch
 
 from .. import _torch
 from .._runtime.device import device
+from . import samples
 
 
 def capture() -> dict[str, Any]:
@@ -24,6 +25,16 @@ def capture() -> dict[str, Any]:
     return states
 
 
+def is_at(states: dict[str, Any]) -> bool:
+    """Whether nothing has drawn a number since `capture` gave these."""
+    now = capture()
+    if now.keys() != states.keys() or now["python"] != states["python"]:
+        return False
+    if "numpy" in now and samples.summary(now["numpy"], True) != samples.summary(states["numpy"], True):
+        return False
+    return all(torch.equal(now[name], states[name]) for name in ("torch", "cuda") if name in now)
+
+
 def restore(states: dict[str, Any]) -> None:
     version, words, gauss = states["python"]
     random.setstate((version, tuple(array.array("I", words)), gauss))
@@ -34,10 +45,13 @@ def restore(states: dict[str, Any]) -> None:
         torch.cuda.set_rng_state(states["cuda"], device())
 
 
-def is_generator(value: Any) -> bool:
+def generator_types() -> tuple[type, ...]:
     numpy = sys.modules.get("numpy.random")
-    kinds = (numpy.Generator, numpy.RandomState) if numpy else ()
-    return isinstance(value, (torch.Generator, random.Random, *kinds))
+    return torch.Generator, random.Random, *((numpy.Generator, numpy.RandomState) if numpy else ())
+
+
+def is_generator(value: Any) -> bool:
+    return isinstance(value, generator_types())
 
 
 def state_of(generator: Any) -> Any:
@@ -55,16 +69,22 @@ def set_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
 
 
-def generators_of(loader: Any, depth: int = 8) -> list[torch.Generator]:
-    """Those that a DataLoader, or its sampler, has been given, even inside `enumerate` and its like."""
-    if isinstance(loader, torch.Generator):
-        return [loader]
+def generators_of(loader: Any) -> list[torch.Generator]:
+    """Those that a DataLoader, or its sampler, has been given."""
+    synchronized = getattr(loader, "synchronized_generator", None)
+    found = [part for part in parts_of(loader) if isinstance(part, torch.Generator)]
+    return [synchronized, *found] if synchronized else found
+
+
+def parts_of(loader: Any, depth: int = 8) -> list[Any]:
+    """It and all that it takes its items or their order from, even through `enumerate` and its like."""
     if loader is None or depth == 0:
         return []
     if isinstance(loader, enumerate | zip | map | filter | itertools.islice):
         # They have no attribute for what they wrap.
         parts = [p for held in gc.get_referents(loader) for p in (held if type(held) is tuple else [held])]
     else:
-        names = ("generator", "sampler", "batch_sampler", "iterable")
-        parts = [*(getattr(loader, name, None) for name in names), _torch.index_sampler(loader)]
-    return list({id(found): found for part in parts for found in generators_of(part, depth - 1)}.values())
+        parts = [getattr(loader, name, None) for name in ("generator", "sampler", "batch_sampler")]
+        parts += [_torch.index_sampler(loader), getattr(loader, "iterable", None)]
+    inner = [found for part in parts for found in parts_of(part, depth - 1)]
+    return list({id(found): found for found in [loader, *inner]}.values())

@@ -1,103 +1,290 @@
-"""Turns nested values into a safetensors file and back. Unlike a pickle, it can hold no code."""
+"""Turns nested values into bytes and back. Unlike a pickle, the bytes can hold no code."""
 
+import array
 import collections
+import contextlib
+import datetime
+import enum
 import json
+import pathlib
 import sys
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 
 from .._io import safetensors
 from .._native import Error
 
-_TREE = "tree"
 _COLLECTIONS = {kind.__name__: kind for kind in (tuple, set, frozenset)}
 _MAPPINGS = {kind.__name__: kind for kind in (collections.Counter, collections.OrderedDict, dict)}
-_FACTORIES = {kind.__name__: kind for kind in (bool, int, float, str, list, set, dict)}
+FACTORIES = {kind.__name__: kind for kind in (bool, int, float, str, list, set, dict)}
+_JSON = frozenset((type(None), bool, int, float, str))
+
+# Immutable types, each with the arguments that make a value again.
+_SIMPLE: dict[type, Callable[[Any], list[Any]]] = {
+    complex: lambda number: [number.real, number.imag],
+    range: lambda numbers: [numbers.start, numbers.stop, numbers.step],
+    datetime.timedelta: lambda span: [span.days, span.seconds, span.microseconds],
+    pathlib.PosixPath: lambda path: [str(path)],
+    torch.device: lambda device: [str(device)],
+}
+IMMUTABLE = frozenset((*_JSON, *_SIMPLE, bytes, datetime.datetime, torch.dtype))
 
 
-def pack(tree: Any, named: dict[str, torch.Tensor]) -> bytes:
-    """`named` keeps its names in the file, for other programs to find."""
-    tensors = dict(named)
-    tensors[_TREE] = from_bytes(json.dumps(_encode(tree, tensors, "")).encode())
-    return safetensors.dumps(tensors)
+@dataclass(eq=False, slots=True)
+class Packed:
+    """A value as it was at one moment. One that lies in several others is stored once."""
+
+    data: bytes
+    """JSON, a zero byte, and the bytes of the tensors."""
+    children: tuple["Packed", ...] = ()
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __len__(self) -> int:
+        return len(self.data) + sum(map(len, self.children))
 
 
-def unpack(data: bytes) -> tuple[Any, dict[str, torch.Tensor]]:
+class Tag(NamedTuple):
+    """Stands for a value that only the caller can make again."""
+
+    kind: str
+    body: Any
+
+
+def label_of(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def find_class(label: str, base: type = object) -> type | None:
+    """It imports nothing."""
+    seen: set[int] = set()
+    waiting = [base]
+    while waiting:
+        if label_of(kind := waiting.pop()) == label:
+            return kind
+        direct: list[type] = type.__subclasses__(kind)
+        subclasses = [sub for sub in direct if id(sub) not in seen]
+        seen.update(map(id, subclasses))
+        waiting += subclasses
+    return None
+
+
+def freeze(value: Any, other: Callable[[Any], Tag] | None = None, path: str = "") -> Packed:
+    """`other` is given each value of a type that is not known here."""
+    encoder = _Encoder(other)
+    text = json.dumps(encoder.encode(value, path), separators=(",", ":")).encode()
+    return Packed(b"".join([text, b"\0", *encoder.raw]), tuple(encoder.children))
+
+
+def thaw(packed: Packed, revive: Callable[[Tag], Any] | None = None) -> Any:
+    """A new copy of the value. Each `Packed` that lay in it is still one."""
+    end = packed.data.index(0)
+    decoder = _Decoder(memoryview(packed.data)[end + 1 :], packed.children, {}, revive)
+    return decoder.decode(json.loads(packed.data[:end]))
+
+
+def pack(root: Packed, named: dict[str, torch.Tensor]) -> bytes:
+    """A safetensors file. `named` keeps its names there, for other programs to find."""
+    numbers: dict[int, int] = {}
+    records: list[bytes] = []
+    table = array.array("q")
+
+    def add(packed: Packed) -> int:
+        if id(packed) not in numbers:
+            children = [add(child) for child in packed.children]
+            table.extend([len(packed.data), len(children), *children])
+            numbers[id(packed)] = len(records)
+            records.append(packed.data)
+        return numbers[id(packed)]
+
+    add(root)
+    joined = torch.frombuffer(bytearray().join(records), dtype=torch.uint8)
+    return safetensors.dumps({**named, "records": joined, "table": from_bytes(table.tobytes())})
+
+
+def unpack(data: bytes) -> tuple[Packed | dict[str, Any], dict[str, torch.Tensor]]:
+    """The root and the named tensors. Version 1 of the loop state is a tree of dictionaries."""
     tensors = safetensors.loads(data)
-    return _decode(json.loads(safetensors.to_bytes(tensors[_TREE])), tensors), tensors
+    if "records" not in tensors:
+        tree = json.loads(safetensors.to_bytes(tensors["tree"]))
+        return _Decoder(memoryview(b""), (), tensors, None).decode(tree), tensors
+    joined, table = (safetensors.to_bytes(tensors.pop(name)) for name in ("records", "table"))
+    records: list[Packed] = []
+    numbers, start = iter(array.array("q", table)), 0
+    for length in numbers:
+        children = tuple([records[next(numbers)] for _ in range(next(numbers))])
+        records.append(Packed(joined[start : start + length], children))
+        start += length
+    return records[-1], tensors
 
 
-def from_bytes(data: bytes) -> torch.Tensor:
-    return torch.frombuffer(bytearray(data) + b"\0", dtype=torch.uint8)[:-1]
+def from_bytes(data: bytes | memoryview) -> torch.Tensor:
+    return torch.frombuffer(bytearray().join([data, b"\0"]), dtype=torch.uint8)[:-1]
 
 
-def _encode(value: Any, tensors: dict[str, torch.Tensor], path: str) -> Any:
+def is_dense(value: Any) -> bool:
+    """Whether it is a tensor whose bytes are all that there is to it."""
+    return (
+        type(value) in (torch.Tensor, torch.nn.Parameter)
+        and value.layout == torch.strided
+        and not (value.is_meta or value.is_quantized or value.is_nested)
+    )
+
+
+def is_numeric_array(value: Any) -> bool:
+    numpy = sys.modules.get("numpy")
+    return bool(numpy and isinstance(value, numpy.ndarray | numpy.generic) and value.dtype.kind in "biufc")
+
+
+class _Encoder:
     """A JSON object always stands for something else, which its one key names."""
 
-    def kept(tensor: torch.Tensor) -> str:
-        name = str(len(tensors))
-        tensors[name] = tensor
-        return name
+    def __init__(self, other: Callable[[Any], Tag] | None) -> None:
+        self.other = other
+        self.raw: list[bytes] = []
+        self.end = 0
+        self.children: list[Packed] = []
 
-    def each(items: Any) -> list[Any]:
-        return [_encode(item, tensors, path) for item in items]
+    def keep(self, data: bytes) -> list[int]:
+        self.raw.append(data)
+        self.end += len(data)
+        return [self.end - len(data), self.end]
 
-    numpy = sys.modules.get("numpy")
-    if numpy and isinstance(value, numpy.ndarray | numpy.generic) and value.dtype.kind in "biufc":
-        shape = list(value.shape) if isinstance(value, numpy.ndarray) else None
-        return {"numpy": [kept(from_bytes(value.tobytes())), value.dtype.str, shape]}
-    if value is None or isinstance(value, str | int | float):
-        return value
-    if isinstance(value, list):
-        return each(value)
-    if isinstance(value, torch.Tensor) and value.layout == torch.strided:
-        return {"tensor": [kept(value), value.device.type != "cpu"]}
-    if isinstance(value, bytes):
-        return {"bytes": kept(from_bytes(value))}
-    if isinstance(value, collections.deque):
-        return {"deque": [each(value), value.maxlen]}
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return {"namedtuple": [type(value).__name__, list(value._fields), each(value)]}
-    if isinstance(value, collections.defaultdict) and (factory := value.default_factory):
-        if factory not in _FACTORIES.values():
+    def each(self, items: Any, path: str) -> list[Any]:
+        return [item if type(item) in _JSON else self.encode(item, path) for item in items]
+
+    def encode(self, value: Any, path: str) -> Any:
+        kind = type(value)
+        if kind in _JSON:
+            return value
+        if kind is Packed:
+            self.children.append(value)
+            return {"packed": len(self.children) - 1}
+        if kind is Tag:
+            return {"tag": self.each(value, path)}
+        if isinstance(value, list):
+            return self.each(value, path)
+        if isinstance(value, dict):
+            return self.encode_mapping(value, path)
+        if is_dense(value):
+            data, dtype = safetensors.to_bytes(value), str(value.dtype).removeprefix("torch.")
+            return {"dense": [self.keep(data), dtype, value.shape, not value.is_cpu]}
+        if is_numeric_array(value):
+            shape = None if sys.modules["numpy"].isscalar(value) else value.shape
+            return {"numpy": [self.keep(value.tobytes()), value.dtype.str, shape]}
+        if isinstance(value, enum.Enum):
+            return {"enum": [label_of(kind), value.value if isinstance(value, enum.Flag) else value.name]}
+        if isinstance(value, str | int | float):
+            return value
+        if isinstance(value, bytes):
+            return {"bytes": self.keep(value)}
+        if kind in _SIMPLE:
+            return {"simple": [kind.__name__, _SIMPLE[kind](value)]}
+        if kind in (datetime.datetime, torch.dtype):
+            return {kind.__name__: str(value)}
+        if isinstance(value, collections.deque):
+            return {"deque": [self.each(value, path), value.maxlen]}
+        if isinstance(value, tuple) and hasattr(value, "_fields"):
+            return {"namedtuple": [kind.__name__, value._fields, self.each(value, path), label_of(kind)]}
+        for name, collection in _COLLECTIONS.items():
+            if isinstance(value, collection):
+                return {name: self.each(value, path)}
+        if self.other:
+            return self.encode(self.other(value), path)
+        raise Error(
+            f"the loop's state{path} is a {kind.__name__}, which cannot be kept; use tensors, arrays, "
+            "numbers and strings, in lists and dictionaries"
+        )
+
+    def encode_mapping(self, value: dict[Any, Any], path: str) -> Any:
+        if isinstance(value, collections.defaultdict) and (factory := value.default_factory):
+            if factory in FACTORIES.values():
+                return {"defaultdict": [factory.__name__, self.encode(dict(value), path)]}
+            if self.other:
+                return self.encode(self.other(value), path)
             raise Error(
                 f"the loop's state{path} is a defaultdict of {factory!r}, which cannot be kept; have "
                 "state_dict() give a dict, and load_state_dict() update the defaultdict from it"
             )
-        return {"defaultdict": [factory.__name__, _encode(dict(value), tensors, path)]}
-    for name, kind in _COLLECTIONS.items():
-        if isinstance(value, kind):
-            return {name: each(value)}
-    for name, mapping in _MAPPINGS.items():
-        if isinstance(value, mapping):
-            items = value.items()
-            return {name: [[*each([k]), _encode(v, tensors, f"{path}[{k!r}]")] for k, v in items]}
-    raise Error(
-        f"the loop's state{path} is a {type(value).__name__}, which cannot be kept; use tensors, arrays, "
-        "numbers and strings, in lists and dictionaries"
-    )
+        name = next(name for name, mapping in _MAPPINGS.items() if isinstance(value, mapping))
+        return {
+            name: [
+                [
+                    self.encode(key, path),
+                    item if type(item) in _JSON else self.encode(item, f"{path}[{key!r}]"),
+                ]
+                for key, item in value.items()
+            ]
+        }
 
 
-def _decode(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
-    if isinstance(value, list):
-        return [_decode(item, tensors) for item in value]
-    if not isinstance(value, dict):
-        return value
-    [(kind, body)] = value.items()
-    match kind, body:
-        case "tensor", [name, is_on_gpu]:
-            return tensors[name].to("cuda" if is_on_gpu and torch.cuda.is_initialized() else "cpu")
-        case "numpy", [name, dtype, shape]:
-            array = tensors[name].numpy().view(dtype)
-            return array[0] if shape is None else array.reshape(shape)
-        case "bytes", name:
-            return safetensors.to_bytes(tensors[name])
-        case "deque", [items, most]:
-            return collections.deque(_decode(items, tensors), most)
-        case "namedtuple", [name, fields, items]:
-            return collections.namedtuple(name, fields, rename=True)(*_decode(items, tensors))
-        case "defaultdict", [factory, items]:
-            return collections.defaultdict(_FACTORIES[factory], _decode(items, tensors))
-    items = _decode(body, tensors)
-    return _MAPPINGS[kind](dict(items)) if kind in _MAPPINGS else _COLLECTIONS[kind](items)
+@dataclass
+class _Decoder:
+    raw: memoryview
+    children: tuple[Packed, ...]
+    tensors: dict[str, torch.Tensor]
+    """Version 1 refers to these by name, in place of `raw`."""
+    revive: Callable[[Tag], Any] | None
+
+    def __post_init__(self) -> None:
+        self.classes: dict[str, Any] = {}
+
+    def find(self, label: str, base: type) -> Any:
+        if label not in self.classes:
+            self.classes[label] = find_class(label, base)
+        return self.classes[label]
+
+    def fetch(self, where: str | list[int]) -> torch.Tensor:
+        return self.tensors[where] if isinstance(where, str) else from_bytes(self.raw[where[0] : where[1]])
+
+    def decode(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self.decode(item) for item in value]
+        if not isinstance(value, dict):
+            return value
+        [(kind, body)] = value.items()
+        match kind, body:
+            case "packed", number:
+                return self.children[number]
+            case "tag", [name, inner]:
+                tag = Tag(name, self.decode(inner))
+                return self.revive(tag) if self.revive else tag
+            case "tensor", [name, is_on_gpu]:
+                return _placed(self.tensors[name], is_on_gpu)
+            case "dense", [where, dtype, shape, is_on_gpu]:
+                tensor = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
+                if tensor.numel():
+                    tensor.view(-1).view(torch.uint8).copy_(self.fetch(where))
+                return _placed(tensor, is_on_gpu)
+            case "numpy", [where, dtype, shape]:
+                numbers = self.fetch(where).numpy().view(dtype)
+                return numbers[0] if shape is None else numbers.reshape(shape)
+            case "bytes", where:
+                return safetensors.to_bytes(self.fetch(where))
+            case "enum", [label, name]:
+                members = self.find(label, enum.Enum)
+                return members[name] if isinstance(name, str) else members(name)
+            case "simple", [name, arguments]:
+                return next(simple for simple in _SIMPLE if simple.__name__ == name)(*arguments)
+            case "datetime", text:
+                return datetime.datetime.fromisoformat(text)
+            case "dtype", text:
+                return torch.empty(0, dtype=getattr(torch, text.removeprefix("torch."))).dtype
+            case "deque", [items, most]:
+                return collections.deque(self.decode(items), most)
+            case "namedtuple", [name, fields, items, *label]:
+                with contextlib.suppress(AttributeError, IndexError, TypeError):
+                    return self.find(label[0], tuple)._make(self.decode(items))
+                return collections.namedtuple(name, fields, rename=True)(*self.decode(items))
+            case "defaultdict", [factory, items]:
+                return collections.defaultdict(FACTORIES[factory], self.decode(items))
+        items = self.decode(body)
+        return _MAPPINGS[kind](dict(items)) if kind in _MAPPINGS else _COLLECTIONS[kind](items)
+
+
+def _placed(tensor: torch.Tensor, is_on_gpu: bool) -> torch.Tensor:
+    return tensor.to("cuda" if is_on_gpu and torch.cuda.is_initialized() else "cpu")

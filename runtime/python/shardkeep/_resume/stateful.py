@@ -1,25 +1,27 @@
-"""The objects that `resumable` is given to keep."""
+"""Saves and loads objects that give their own state: those that are named, and those that are found."""
 
-import weakref
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
 from .._native import Error
 from .._params.weight import Weight
 from .._runtime.job import say
 from .._session import session
 from . import rng
-from .passes import Pass
+from .nodes import same
+from .serialize import Packed, Tag, freeze, thaw
 
 
-class _Seen(dict[tuple[str, int], Callable[[], Any]]):
-    """What any pass has had, by name and id."""
+class _Gathers(Exception):
+    """A `state_dict()` has asked for sharded values."""
 
 
-def check_stateful(stateful: dict[str, Any]) -> None:
-    for name, value in stateful.items():
+def check(named: dict[str, Any]) -> None:
+    for name, value in named.items():
         if not rng.is_generator(value) and not (
             hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
         ):
@@ -28,49 +30,80 @@ def check_stateful(stateful: dict[str, Any]) -> None:
             )
 
 
-def _unsharded(stateful: dict[str, Any]) -> dict[str, Any]:
-    """Sharded models and their optimizers are kept anyway."""
-
-    def is_sharded(value: Any) -> bool:
-        if isinstance(value, nn.Module):
-            return any(isinstance(parameter, Weight) for parameter in value.parameters())
-        return any(value is optimizer for optimizer in session.optimizers)
-
-    return {name: value for name, value in stateful.items() if not is_sharded(value)}
-
-
-def save_states(stateful: dict[str, Any]) -> dict[str, Any]:
+def kept(named: dict[str, Any], loaders: Iterable[Any]) -> dict[str, Any]:
+    """Leaves out what is kept anyway: sharded models, their optimizers, and the place of a loader."""
+    others = {*map(id, loaders), *map(id, session.optimizers)}
+    others |= {id(model.module()) for model in session.models}
     return {
-        name: rng.state_of(value) if rng.is_generator(value) else value.state_dict()
-        for name, value in _unsharded(stateful).items()
+        n: value
+        for n, value in named.items()
+        if id(value) not in others and not isinstance(value, DataLoader)
     }
 
 
-def load_states(stateful: dict[str, Any], states: dict[str, Any]) -> None:
-    for name, value in _unsharded(stateful).items():
+def save(named: dict[str, Any]) -> dict[str, Packed]:
+    return {name: freeze(_state(value), path=f"[{name!r}]") for name, value in named.items()}
+
+
+def _state(value: Any) -> Any:
+    if isinstance(value, nn.Module) and _holds_weights(value):
+        return {
+            key: part
+            for key, part in value.state_dict(keep_vars=True).items()
+            if not isinstance(part, Weight)
+        }
+    return rng.state_of(value) if rng.is_generator(value) else value.state_dict()
+
+
+def _holds_weights(module: nn.Module) -> bool:
+    return any(isinstance(parameter, Weight) for parameter in module.parameters())
+
+
+def load(named: dict[str, Any], states: dict[str, Packed | None]) -> None:
+    """A state that was left out for its size is None."""
+    for name, value in named.items():
         if name not in states:
             say(f"the job has no state for {name}, which starts afresh")
-        elif rng.is_generator(value):
-            rng.set_state(value, states[name])
-        else:
-            value.load_state_dict(states[name])
+        elif packed := states[name]:
+            _load(value, thaw(packed))
 
 
-def remember(this: Pass) -> None:
-    for key in [key for key, find in session[_Seen].items() if find() is None]:
-        del session[_Seen][key]
-    for name, value in [*_unsharded(this.stateful).items(), *(("a loader's generator", g) for g in this.own)]:
-        try:
-            session[_Seen][name, id(value)] = weakref.ref(value)
-        except TypeError:
-            session[_Seen][name, 0] = _holding(value)
+def _load(value: Any, state: Any) -> None:
+    if rng.is_generator(value):
+        rng.set_state(value, state)
+    elif isinstance(value, nn.Module) and _holds_weights(value):
+        value.load_state_dict(state, strict=False)
+    else:
+        value.load_state_dict(state)
 
 
-def _holding(value: Any) -> Callable[[], Any]:
-    return lambda: value
+def found_state(value: Any) -> Any:
+    """The state of an object that nobody has named, or None if it will not give one at little cost."""
+
+    def refuse() -> None:
+        raise _Gathers
+
+    if isinstance(value, Optimizer) and value in session.optimizers:
+        return None
+    hook, session.before_read = session.before_read, refuse
+    try:
+        return _state(value)
+    except Exception:  # The script never asked for it, so a failure must not end the script.
+        return None
+    finally:
+        session.before_read = hook
 
 
-def left_out(passes: list[Pass]) -> list[str]:
-    """The names of what other passes have had, and a restart into these would not put back."""
-    kept = {id(value) for this in passes for value in (None, *this.stateful.values(), *this.own)}
-    return sorted({name for (name, _), find in session[_Seen].items() if id(find()) not in kept})
+def load_found(value: Any, packed: Packed) -> None:
+    unknown: list[Tag] = []
+    state, now = thaw(packed, unknown.append), found_state(value)
+    if unknown and isinstance(state, dict):
+        # Such as a function, which the object has from its constructor.
+        state = {key: now.get(key) if _has_tag(part) else part for key, part in thaw(packed).items()}
+    if not same(*(freeze(one, lambda _: Tag("", "")).data for one in (state, now))):
+        _load(value, state)
+
+
+def _has_tag(value: Any) -> bool:
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    return type(value) is Tag or any(map(_has_tag, parts))

@@ -64,6 +64,9 @@ def read(stored: Stored, dtype: torch.dtype, moment: Moment | None = None) -> tu
     One rank may call it alone. A moment that has never been updated has no value.
     """
     stored.check_readable()
+    if session.before_read:
+        session.before_read()
+    session.has_read_weights = True
     value = torch.empty_like(stored.layout, dtype=dtype, device="cpu")
     steps = 0
     for start, piece, window in _pieces(_in_memory_order(value), torch.float32):
@@ -78,6 +81,7 @@ def write(stored: Stored, value: torch.Tensor, moment: Moment | None = None, ste
     if registration.is_lost or (stored.is_restored and session.is_replaying):
         return _explain_replay()
     registration.has_changed |= session.client.clock()[0] != registration.step
+    session.has_written = True
     value = value.detach()
     if (value.shape, value.stride()) != (stored.layout.shape, stored.layout.stride()):
         value = torch.empty_like(stored.layout, dtype=value.dtype, device=value.device).copy_(value)

@@ -1,18 +1,17 @@
 """How far one call of `train()` has come. The sidecar keeps a copy with each step, for a restart."""
 
-import collections
-import itertools
 import json
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-import torch
 from transformers.trainer_callback import ExportableState
 
 from .._native import Error
-from .._resume import rng
+from .._resume.cursor import Cursor, Position
+from .._resume.serialize import freeze
+from .._session import session
 
 # The rest of TrainerState follows from the arguments and the rank.
 _STATE = (
@@ -35,61 +34,49 @@ _TRAINER = (
 
 @dataclass
 class Place:
-    """A place in the data, with the random states that it takes to get there again."""
+    """A place in the data."""
 
     epoch: int = 0
-    batches: int = 0
-    """How many this rank has fetched in the epoch."""
-    last_fetch: int = 0
-    """How many of them are for the latest step."""
-    is_mid_step: bool = False
-    """Whether the scheduling, logging, evaluation and saving after the latest step are still to come."""
+    skipped: int = 0
+    """The batches of the epoch that came before the checkpoint that `train()` was given."""
     is_over: bool = False
-    random_at_start: dict[str, Any] = field(default_factory=dict)
-    generators_at_start: list[torch.Tensor] = field(default_factory=list)
-    random_at_fetch: dict[str, Any] = field(default_factory=dict)
-
-    @classmethod
-    def at_start(cls, epoch: int, batches: int, loader: Any) -> "Place":
-        generators = [generator.get_state() for generator in _generators_of(loader)]
-        return cls(epoch, batches, random_at_start=rng.capture(), generators_at_start=generators)
-
-
-def _generators_of(loader: Any) -> list[torch.Generator]:
-    synchronized = getattr(loader, "synchronized_generator", None)
-    return [*([synchronized] if synchronized else []), *rng.generators_of(loader)]
 
 
 @dataclass
-class Remainder:
-    """What is left of a loader's epoch."""
+class Batches:
+    """A loader's epoch, or what is left of it."""
 
     loader: Any
-    place: Place
+    saved: Position | None = None
+    count: int = 0
+    """How many of them to pass. After a resize, as many samples are another number of batches."""
+    cursor: Cursor[Any] | None = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.loader, name)
 
     def __iter__(self) -> Iterator[Any]:
-        place, now = self.place, rng.capture()
-        if place.epoch and getattr(self.loader, "persistent_workers", False):
-            # Such a loader draws a seed only the first time.
-            iter(getattr(self.loader, "base_dataloader", self.loader))
-        rng.restore(place.random_at_start)
-        for generator, state in zip(_generators_of(self.loader), place.generators_at_start, strict=False):
-            generator.set_state(state)
-        batches: Iterator[Any] = iter(self.loader)
-        if place.batches:
-            _skip(batches, place.batches - place.last_fetch)
-            # The loader reads ahead, so a collator that draws numbers made the next batch in this fetch.
-            rng.restore(place.random_at_fetch)
-            _skip(batches, place.last_fetch)
-        rng.restore(now)
-        return batches
+        self.cursor = Cursor(self.loader)
+        if self.saved:
+            is_same = (self.saved.items, self.saved.data_world_size) == (
+                self.count,
+                session.identity.data_world_size,
+            )
+            self.cursor.go_to(self.saved, "the Trainer's data", None if is_same else self.count)
+        self.cursor.open()
+        return self.cursor
 
 
-def _skip(items: Iterator[Any], count: int) -> None:
-    collections.deque(itertools.islice(items, count), maxlen=0)
+def _from_version_1(old: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A place and a position."""
+    before_fetch = old["batches"] - old["last_fetch"]
+    position = Position(
+        session.identity.data_world_size,
+        items=before_fetch if old["is_mid_step"] else old["batches"],
+        start=freeze([old["random_at_start"], old["generators_at_start"], old["epoch"] > 0]),
+        draws={before_fetch: freeze(old["random_at_fetch"])} if before_fetch else {},
+    )
+    return vars(Place(old["epoch"], is_over=old["is_over"])), vars(position)
 
 
 class Progress:
@@ -98,6 +85,7 @@ class Progress:
     def __init__(self, trainer: Any) -> None:
         self.trainer = trainer
         self.place = Place()
+        self.batches = Batches(())
         self.start_time = time.time()
         # It is copied in each step, so each entry is encoded only once.
         self._history: list[bytes] = []
@@ -120,6 +108,7 @@ class Progress:
         return {
             "plan": self._plan(),
             "place": vars(self.place),
+            "position": self.batches.cursor and vars(self.batches.cursor.position()),
             "batch_size": trainer._train_batch_size * trainer.args.world_size,
             "seconds": time.time() - self.start_time,
             "grad_norm": trainer.accelerator.grad_norm,
@@ -137,12 +126,15 @@ class Progress:
                 f"the job was training for {saved['plan']}, and cannot go on with {self._plan()}; keep both, "
                 "as by dividing gradient_accumulation_steps by shardkeep.world_size(), or start a new job"
             )
-        self.place = place = Place(**saved["place"])
-        # After a resize, as many samples are another number of batches.
-        old, new = saved["batch_size"], trainer._train_batch_size * trainer.args.world_size
-        place.batches, place.last_fetch = (
-            -(-count * old // new) for count in (place.batches, place.last_fetch)
+        place, position = (
+            (saved["place"], saved["position"]) if "position" in saved else _from_version_1(saved["place"])
         )
+        self.place = Place(**place)
+        old, new = saved["batch_size"], trainer._train_batch_size * trainer.args.world_size
+        self.place.skipped = -(-self.place.skipped * old // new)
+        # Once the epoch has begun again, its cursor is there already.
+        if position and not self.batches.cursor:
+            self.batches = Batches((), Position(**position), -(-position["items"] * old // new))
         self.start_time = time.time() - saved["seconds"]
         trainer.accelerator.grad_norm = saved["grad_norm"]
         vars(trainer).update(saved["trainer"])

@@ -2,30 +2,28 @@
 
 A call of `train()` is one resumable pass, in which an iteration runs from one fetch of batches to the next.
 An evaluation or a save needs the new weights, and so commits the step before its iteration has ended. After a
-crash there, what follows the step is done again.
+crash there, the iteration is run again, and its step changes nothing.
 """
 
 import contextlib
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 from transformers.trainer import TRAINING_ARGS_NAME
 from transformers.trainer_utils import TrainOutput
 
-from .. import _torch
 from .._io.save import save
 from .._native import Error
 from .._optim.optimizer import thaw_model
-from .._resume import loop, rng
+from .._resume import kinds, loop
 from .._runtime.job import log, say
 from .._session import session
 from . import _arguments
 from ._accelerator import ShardingAccelerator
-from ._progress import Place, Progress, Remainder
+from ._progress import Batches, Place, Progress
 
 # An override of a method that is not there would silently never run.
 for _hook in ("_init_training_state", "_run_epoch", "_finalize_training", "get_resumed_dataloader"):
@@ -44,11 +42,9 @@ class Trainer(transformers.Trainer):
 
     model: torch.nn.Module
     _progress: Progress
-    _iterations: Generator[bool, None, None] | None = None
+    _iterations: loop.Iterations | None = None
     _is_restarting = False
     """Whether `train()` has yet to find the place that the job had reached."""
-    _mended_step: int | None = None
-    """The step whose iteration `train()` finished after a restart."""
 
     def create_accelerator_and_postprocess(self) -> None:
         _arguments.check(self.args)
@@ -85,27 +81,25 @@ class Trainer(transformers.Trainer):
         self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any
     ) -> TrainOutput:
         self._progress, self._is_restarting = Progress(self), session.is_replaying
-        self._mended_step = None
         try:
             # What the sidecars have is newer, and the crash may have left a checkpoint half written.
             return super().train(None if self._is_restarting else resume_from_checkpoint, *args, **kwargs)
         finally:
             if self._iterations:
-                self._iterations.close()
+                self._iterations.abandon()
             self._iterations = None
 
     def hyperparameter_search(self, *args: Any, **kwargs: Any) -> Any:
         raise Error("hyperparameter_search would hold every trial's model until the end; run a job per trial")
 
-    def _next_iteration(self) -> None:
-        """Ends the current one. After a restart, the first call puts all state back instead."""
-        progress = self._progress
+    def _loop(self) -> loop.Iterations:
         if self._iterations is None:
-            stateful = {"trainer": progress, "scheduler": self.lr_scheduler}
-            self._iterations = loop.iterations(
-                iter(lambda: progress.place.is_over, True), stateful, mends=True
+            named = {"trainer": self._progress, "scheduler": self.lr_scheduler}
+            own = [callback for callback in self.callback_handler.callbacks if kinds.is_own(type(callback))]
+            self._iterations = loop.Iterations(
+                named, roots={type(callback).__name__ + str(at): callback for at, callback in enumerate(own)}
             )
-        next(self._iterations, None)
+        return self._iterations
 
     def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
         start = super()._init_training_state(*args, **kwargs)
@@ -125,82 +119,49 @@ class Trainer(transformers.Trainer):
         return {} if self._is_restarting else super()._evaluate(*args, **kwargs)
 
     def _run_epoch(self, **run: Any) -> None:  # type: ignore[override]
+        progress, loader = self._progress, run["train_dataloader"]
+        if not self._is_restarting:
+            is_resumed = run["epoch"] == run["epochs_trained"] and run["resume_from_checkpoint"] is not None
+            progress.place = Place(run["epoch"], run["steps_trained_in_current_epoch"] if is_resumed else 0)
+            progress.batches = Batches(loader)
+        if progress.place.skipped:
+            loader = super().get_resumed_dataloader(loader, progress.place.skipped)
+        progress.batches.loader = loader
         if self._is_restarting:
-            run |= self._find_place(run)
-        else:
-            skipped = run["steps_trained_in_current_epoch"] if run["epoch"] == run["epochs_trained"] else 0
-            self._progress.place = Place.at_start(run["epoch"], skipped, run["train_dataloader"])
-        super()._run_epoch(**run)  # type: ignore[no-untyped-call]
-
-    def _find_place(self, run: dict[str, Any]) -> dict[str, Any]:
-        """Puts the state back, and gives the arguments with which `_run_epoch` goes on from there."""
-        self._next_iteration()
-        self._is_restarting = False
-        place = self._progress.place
-        if place.is_mid_step:
-            self._finish_step(run)
-        loader, batches = run["train_dataloader"], place.batches
-        should_stop = self.control.should_training_stop or self.control.should_epoch_stop
-        if should_stop or batches >= run["steps_in_epoch"]:
-            # Only the end of the epoch is left.
-            loader, batches = (), run["num_update_steps_per_epoch"] * self.args.gradient_accumulation_steps
-        return {
-            "train_dataloader": Remainder(loader, place),
-            "steps_trained_in_current_epoch": batches,
             # It skips only if it is given a checkpoint.
-            "resume_from_checkpoint": "",
-        }
-
-    def _finish_step(self, run: dict[str, Any]) -> None:
-        """What `_run_epoch` does after `optimizer.step()`."""
-        args, state, callbacks = self.args, self.state, self.callback_handler
-        self.control = callbacks.on_optimizer_step(args, state, self.control)
-        learning_rate = self._get_learning_rate()
-        awaits_metric = isinstance(self.lr_scheduler, ReduceLROnPlateau | transformers.GreedyLR)
-        if self.lr_scheduler and not (awaits_metric or self.accelerator.optimizer_step_was_skipped):
-            _torch.mark_stepped(self.optimizer)
-            self.lr_scheduler.step()
-        self._mended_step = state.global_step = state.global_step + 1
-        state.epoch = run["epoch"] + min(self._progress.place.batches / run["steps_in_epoch"], 1)
-        self.control = callbacks.on_step_end(args, state, self.control)
-        names = ("model", "trial", "epoch", "ignore_keys_for_eval", "start_time")
-        self._maybe_log_save_evaluate(
-            self._tr_loss,
-            self.accelerator.grad_norm,
-            **{n: run[n] for n in names},
-            learning_rate=learning_rate,
-        )
+            done = progress.place.skipped + progress.batches.count
+            run |= {"steps_trained_in_current_epoch": done, "resume_from_checkpoint": ""}
+        super()._run_epoch(**run | {"train_dataloader": progress.batches})  # type: ignore[no-untyped-call]
+        if self._is_restarting:
+            # After a resize no batch may have been left of the epoch.
+            self._next_iteration()
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        is_resumed = isinstance(dataloader, Remainder)
-        return dataloader if is_resumed else super().get_resumed_dataloader(dataloader, num_batches)
+        """`_run_epoch` has seen to that."""
+        return dataloader
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
-        if not checkpoint:
-            return
-        super()._load_rng_state(checkpoint)
-        if not self._progress.place.batches:
-            self._progress.place.random_at_start = rng.capture()
+        if checkpoint:
+            super()._load_rng_state(checkpoint)
+
+    def _next_iteration(self) -> None:
+        self._loop().advance()
+        self._is_restarting = False
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
     ) -> tuple[list[Any], torch.Tensor | int | None]:
-        place = self._progress.place
-        place.is_mid_step = False
         self._next_iteration()
-        place.random_at_fetch = rng.capture()
-        batches, items = super().get_batch_samples(epoch_iterator, num_batches, device)
-        place.batches, place.last_fetch, place.is_mid_step = place.batches + len(batches), len(batches), True
-        return batches, items
+        return super().get_batch_samples(epoch_iterator, num_batches, device)
+
+    def _maybe_log_save_evaluate(self, tr_loss: Any, grad_norm: Any, *args: Any, **kwargs: Any) -> None:
+        # An iteration that is run again has measured another norm, and the job's own has been put back.
+        grad_norm = None if grad_norm is None else self.accelerator.grad_norm
+        super()._maybe_log_save_evaluate(tr_loss, grad_norm, *args, **kwargs)
 
     def _finalize_training(self, trial: Any, num_train_samples: int, start_time: float) -> Any:
-        # The pass ends first, so that a restart does not take the best model for the last.
         self._progress.place.is_over = True
-        has_no_step = self._mended_step == self.state.global_step
-        if self.optimizer and self.args.load_best_model_at_end and has_no_step:
-            # Only a step can take that to the sidecars. With no gradients, it changes no weight.
-            self.optimizer.step()
-        self._next_iteration()
+        self._loop().end()
         self._is_restarting = False
         return super()._finalize_training(trial, num_train_samples, self._progress.start_time)  # type: ignore[no-untyped-call]
 

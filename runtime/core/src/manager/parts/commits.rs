@@ -1,8 +1,8 @@
 //! The transactions that are prepared, and what waits for them.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 
-use crate::{ChunkId, Event, Serial};
+use crate::{ChunkId, Event, Serial, TensorId};
 
 #[derive(Debug, Default)]
 pub struct Commits {
@@ -12,6 +12,8 @@ pub struct Commits {
     pub urged: Serial,
     /// What the trainer has done since the step, if that must wait for it.
     pub held: VecDeque<Event>,
+    /// The tensors of the steps that are prepared.
+    pub stepped: BTreeSet<TensorId>,
     /// Chunks to gather again once it has committed.
     pub outdated: Vec<ChunkId>,
     /// The steps between checkpoints, or zero. Only rank 0's counts.
