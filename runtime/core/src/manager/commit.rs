@@ -102,8 +102,9 @@ impl Manager {
     }
 
     pub(super) fn end_iteration(&mut self) -> Result<(), Error> {
+        // The iteration has only repeated a step that came from a checkpoint. The next step will commit the rest.
         if !is_step(self.commits.serial) {
-            return Err(Error::BadRequest("the end of an iteration that took no step"));
+            return Ok(());
         }
         self.seal_loop_state(self.commits.serial + 1);
         self.prepare(self.commits.serial + 1, Vec::new())

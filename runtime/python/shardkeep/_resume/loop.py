@@ -351,6 +351,7 @@ def begin_step(optimizer: Optimizer) -> bool | None:
         optimizer.zero_grad()
         history.replace_pushes({})
         replay.repeat_step(resumed, loop.open, loop.has_frames, is_first)
+        loop.stepper = loop.open[-1] if loop.open and not session.is_replaying else None
         return None
     loop.stepper = loop.open[-1] if loop.open else None
     if session.has_sidecar:
