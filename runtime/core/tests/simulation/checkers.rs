@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use shardkeep_core::{
-    Clock, Config, Grid, IdSet, Launch, Member, Serial, Snapshot, OptimizerId, Rank, Region, Role, Rule, Step, TensorId, Tier, Use,
-    Work,
+    Clock, Config, Grid, IdSet, Launch, Member, OptimizerId, Rank, Region, Role, Rule, Serial, Snapshot,
+    Step, TensorId, Tier, Use, Work,
 };
 
 use crate::device::Memory;

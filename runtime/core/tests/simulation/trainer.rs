@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::hash::{DefaultHasher, Hash};
 
 use shardkeep_core::{
-    Access, Answer, Batch, Member, PUSHES, SLOTS, SlabId, TableSpec, Borrowed, Borrower, Buffer, Call, ChunkId, Dtype, Field, LoopState, Outbox, Parked, Pins,
-    Place, Position, Rank, Region, Request, Started, TensorId, TensorSpec, WINDOW,
+    Access, Answer, Batch, Borrowed, Borrower, Buffer, Call, ChunkId, Dtype, Field, LoopState, Member,
+    Outbox, PUSHES, Parked, Pins, Place, Position, Rank, Region, Request, SLOTS, SlabId, Started, TableSpec,
+    TensorId, TensorSpec, WINDOW,
 };
 
 use crate::checkers::{Reference, assert_multiple};
@@ -171,7 +172,8 @@ impl Trainer {
                 self.tensors.extend(manifest.tensors.into_iter().zip(positions));
             }
             (Op::Recall, Answer::Recalled(note)) => note.into_iter().for_each(|note| self.skip(&note.bytes)),
-            (Op::Write(..) | Op::Flush(..) | Op::AwaitReduces, Answer::Done) | (Op::CreateTable(_), Answer::Table(_)) => {}
+            (Op::Write(..) | Op::Flush(..) | Op::AwaitReduces, Answer::Done)
+            | (Op::CreateTable(_), Answer::Table(_)) => {}
             (Op::Push(_, value), Answer::Done) => around.memory.write(&word(PUSHES, VALUES_START), [value]),
             (Op::AwaitPull(member), Answer::Done) => {
                 let found = around.memory.read(&word(SLOTS, VALUES_START));
