@@ -37,10 +37,10 @@ def restarted(monkeypatch):
         for change in changes:
             change(scopes[0].variables)
             nodes = snapshot.take(scopes, snapshot.Moment(skipped_since=1, pass_began=1))
-        root, _ = serialize.unpack(serialize.pack(serialize.freeze(nodes), {}))
+        root, _ = serialize.loads(serialize.dumps(serialize.encode(nodes), {}))
         scopes, tick = begin(remake or make), session[Heap].tick
         session[Heap].tick = tick + 100
-        Restore(serialize.thaw(root), is_resized=False).run(scopes)
+        Restore(serialize.decode(root), is_resized=False).run(scopes)
         return scopes[0].variables
 
     return run
@@ -107,7 +107,7 @@ def test_long_containers_are_put_back_however_they_change(restarted):
     assert restarted(make, *[change] * 3) == wanted
 
 
-def test_a_step_packs_only_the_end_of_a_long_list(restarted):
+def test_a_step_encodes_only_the_end_of_a_long_list(restarted):
     variables, sizes = restarted(lambda: {"losses": [0.0]}, lambda _: None), []
     variables["losses"] += map(float, range(100_000))
     for _ in range(2):

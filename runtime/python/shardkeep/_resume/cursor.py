@@ -17,7 +17,7 @@ from .._runtime.job import say
 from .._session import session
 from . import rng, samples, script
 from .lost import stop
-from .serialize import Packed, freeze, thaw
+from .serialize import Encoded, decode, encode
 
 T = TypeVar("T")
 
@@ -32,15 +32,15 @@ class Position:
 
     data_world_size: int
     items: int = 0
-    start: Packed | None = None
+    start: Encoded | None = None
     """The random states, its own generators' states and whether it had workers, all as at `iter()`."""
-    draws: dict[int, Packed] = field(default_factory=dict)
+    draws: dict[int, Encoded] = field(default_factory=dict)
     """The random states before those items that may have shuffled the rest, and before the last two."""
     generators: list[torch.Tensor] = field(default_factory=list)
     first: int | None = None
     """A digest of the first item."""
     last: int | None = None
-    state: Packed | None = None
+    state: Encoded | None = None
     """The loader's `state_dict()`."""
     state_items: int = 0
     """How many items come before the one that it yields next once that is loaded."""
@@ -69,8 +69,8 @@ class Cursor(Iterator[T]):
         self.parts = rng.parts_of(source)
         self._generators = rng.generators_of(source)
         self._has_drawn = False
-        self._recent_draws: collections.deque[tuple[int, Packed]] = collections.deque(maxlen=2)
-        self._recent_states: collections.deque[tuple[int, Packed]] = collections.deque(maxlen=_RECENT)
+        self._recent_draws: collections.deque[tuple[int, Encoded]] = collections.deque(maxlen=2)
+        self._recent_states: collections.deque[tuple[int, Encoded]] = collections.deque(maxlen=_RECENT)
 
     def __next__(self) -> T:
         return self.fetch(functools.partial(next, self.open()))
@@ -88,7 +88,7 @@ class Cursor(Iterator[T]):
     def note_start(self) -> None:
         if session.has_sidecar:
             states = [generator.get_state() for generator in self._generators]
-            self._at.start = freeze([rng.capture(), states, _has_workers(self.source)])
+            self._at.start = encode([rng.capture(), states, _has_workers(self.source)])
 
     def fetch(self, take: Callable[[], T]) -> T:
         if not session.has_sidecar:
@@ -97,7 +97,7 @@ class Cursor(Iterator[T]):
         item = take()
         has_drawn = not rng.is_at(before)
         if has_drawn:
-            self._recent_draws.append((self.items, freeze(before)))
+            self._recent_draws.append((self.items, encode(before)))
             # Augmentation draws for every item, and changes no other. A shuffle draws now and then.
             if (not self._has_drawn or epochs != session[Loaders].epochs) and len(
                 self._at.draws
@@ -110,9 +110,9 @@ class Cursor(Iterator[T]):
             self._recent_states.append((self.items + self._reads_ahead, state))
         return item
 
-    def _save_state(self) -> Packed | None:
+    def _save_state(self) -> Encoded | None:
         try:
-            return None if self.stateful is None else freeze(self.stateful.state_dict())
+            return None if self.stateful is None else encode(self.stateful.state_dict())
         except Error:
             self.stateful = None
             return None
@@ -163,7 +163,7 @@ class Cursor(Iterator[T]):
 
     def _begin_again(self, saved: Position) -> None:
         if self._iterator is None and saved.start:
-            random, states, had_workers = thaw(saved.start)
+            random, states, had_workers = decode(saved.start)
             if had_workers:
                 start_workers(self.source)
             rng.restore(random)
@@ -176,7 +176,7 @@ class Cursor(Iterator[T]):
         # A DataLoader would start its workers to answer.
         first = None if self.items or isinstance(self.stateful, DataLoader) else self._save_state()
         self._begin_again(saved)
-        self.stateful.load_state_dict(thaw(saved.state))
+        self.stateful.load_state_dict(decode(saved.state))
         self._recent_states.append((saved.state_items, saved.state))
         self._iterator, self.items = iter(self.source), saved.state_items  # type: ignore[arg-type]
         problem = self._skip(saved, saved.items, what, checks_last=True)
@@ -185,7 +185,7 @@ class Cursor(Iterator[T]):
         if not first:
             stop(problem)
         say(f"the state_dict() of {what} does not bring back the same items, so they are read from the start")
-        self.stateful.load_state_dict(thaw(first))
+        self.stateful.load_state_dict(decode(first))
         self._iterator, self.items = None, 0
         return False
 
@@ -194,7 +194,7 @@ class Cursor(Iterator[T]):
         items, problem = self.open(), None
         while (at := self.items) < count:
             if at in saved.draws:
-                rng.restore(thaw(saved.draws[at]))
+                rng.restore(decode(saved.draws[at]))
             try:
                 item = self.fetch(items.__next__) if at == 0 or at >= count - _RECENT else next(items)
             except StopIteration:

@@ -199,7 +199,7 @@ def module_state(module: nn.Module) -> dict[str, Any]:
     if not (issubclass(kind, _BATCH_NORMS) and type(state.get("weight")) is ShardedParameter):
         state.update(_torch.own_buffers(module).items())
     if kind.get_extra_state is not nn.Module.get_extra_state:
-        state[EXTRA_STATE] = serialize.freeze(module.get_extra_state(), unknown).data
+        state[EXTRA_STATE] = serialize.encode(module.get_extra_state(), unknown).data
     if hooks := _torch.forward_hooks(module):
         state[HOOKS] = sum(script.is_script(str(getattr(hook, "__module__", ""))) for hook in hooks)
     return state

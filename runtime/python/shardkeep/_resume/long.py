@@ -8,7 +8,7 @@ from typing import Any
 from . import kinds, samples, serialize
 from .kinds import Kind
 from .nodes import same
-from .serialize import Packed, Tag
+from .serialize import Encoded, Tag
 
 _RUN_ITEMS = 1024
 
@@ -19,7 +19,7 @@ class _Run:
     is_flat: bool
     """Whether none of the items can change."""
     summary: int | None = None
-    packed: Packed | None = None
+    encoded: Encoded | None = None
 
     @classmethod
     def of(cls, items: list[Any]) -> "_Run":
@@ -29,11 +29,11 @@ class _Run:
         before, self.summary = self.summary, hash(samples.summary(self.items, reads=False))
         return before not in (None, self.summary)
 
-    def pack(self) -> Packed:
-        if self.packed is None:
-            self.packed = serialize.freeze(self.items, _inline)
+    def encode(self) -> Encoded:
+        if self.encoded is None:
+            self.encoded = serialize.encode(self.items, _inline)
             _ = self.is_flat or self.has_changed_inside()
-        return self.packed
+        return self.encoded
 
 
 def _inline(value: Any) -> Tag:
@@ -79,14 +79,14 @@ class Long:
             changed = [run for run in chosen.values() if run.has_changed_inside()]
             self._changes_inside = bool(changed)
             for run in deep if changed else ():
-                run.packed, has_changed = None, True
+                run.encoded, has_changed = None, True
         else:
             for run in deep:
                 if run.has_changed_inside():
-                    run.packed, has_changed = None, True
+                    run.encoded, has_changed = None, True
         return has_changed
 
-    def order(self) -> Packed | None:
+    def order(self) -> Encoded | None:
         """Where each item was at first, if they have only been shuffled."""
         if self._changes_inside or len(self.items) != len(self.first) or not self.first:
             return None
@@ -95,15 +95,15 @@ class Long:
         places = {id(item): place for place, item in enumerate(self.first)}
         if not all(id(item) in places for item in self.items):
             return None
-        return serialize.freeze(array.array("q", [places[id(item)] for item in self.items]).tobytes())
+        return serialize.encode(array.array("q", [places[id(item)] for item in self.items]).tobytes())
 
-    def pack(self, most_bytes: int) -> list[Packed] | None:
-        packed = []
+    def encode(self, most_bytes: int) -> list[Encoded] | None:
+        encoded = []
         for run in self.runs:
-            packed.append(run.pack())
-            if (most_bytes := most_bytes - len(packed[-1])) < 0:
+            encoded.append(run.encode())
+            if (most_bytes := most_bytes - len(encoded[-1])) < 0:
                 return None
-        return packed
+        return encoded
 
     def digest(self) -> int:
         return samples.digest([len(self.items), self.items[:: len(self.items) // 32 + 1]])

@@ -24,7 +24,7 @@ from .lost import stop
 from .nodes import Heap
 from .notes import Mark, Note, Place, Signs
 from .passes import Pass
-from .serialize import Packed
+from .serialize import Encoded
 
 T = TypeVar("T")
 
@@ -43,7 +43,7 @@ class _Loop:
     """How many all passes have yielded."""
     closed: Pass | None = None
     """The pass that has just ended, until another begins or yields."""
-    lead_in: Packed | None = None
+    lead_in: Encoded | None = None
     """The mark at its end."""
     places: list[Place] = field(default_factory=list)
     """Of the passes that were open at the latest start of a pass or end of an iteration."""
@@ -55,7 +55,7 @@ class _Loop:
     """The pass whose iteration has stepped, and has yet to end."""
     stepped: set[int] = field(default_factory=set)
     """The optimizers that have stepped in an iteration that is no pass's."""
-    shard_mark: Packed | None = None
+    shard_mark: Encoded | None = None
     early_saves: list[str] = field(default_factory=list)
     signs: list[Signs] = field(default_factory=list)
     must_check_signs: bool = False
@@ -68,7 +68,7 @@ def step() -> int:
     if resumed := replay.current():
         # Without `resumable`, this is how a script finds its place.
         if not resumed.note.places and session.shard_calls:
-            replay.catch_up(resumed, Mark.unpack(resumed.note.last))
+            replay.catch_up(resumed, Mark.decode(resumed.note.last))
             history.replace_pushes({})
             session[_Loop].signs, session[_Loop].must_check_signs = resumed.note.signs, True
         resumed.told_step = resumed.told_step if resumed.has_looped else resumed.step
@@ -130,8 +130,8 @@ def upcoming_states() -> dict[str, Any]:
     if not (resumed and (place := resumed.place_at(path))):
         return {}
     is_last = path == resumed.path and not resumed.note.steps
-    states = Mark.unpack(resumed.note.last if is_last else place.mark).named[len(path) - 1]
-    return {name: serialize.thaw(packed) for name, packed in states.items() if packed}
+    states = Mark.decode(resumed.note.last if is_last else place.mark).named[len(path) - 1]
+    return {name: serialize.decode(encoded) for name, encoded in states.items() if encoded}
 
 
 class _Items(Iterator[T]):
@@ -228,7 +228,7 @@ def _begin(this: Pass) -> bool:
             outer.has_stepped = False
         return has_items
     mark = passes.take_mark(loop.open, loop.has_frames, snapshot.Moment())
-    start, this.began = mark.pack_light(mark.pack()), session[Heap].tick
+    start, this.began = mark.encode_light(mark.encode()), session[Heap].tick
     _set_place(this, Place(this.number, lead_in, start, start, this.position()))
     return True
 
@@ -298,7 +298,7 @@ def _close(this: Pass, is_abandoned: bool = False) -> None:
     if not (resumed := replay.current()):
         moment = snapshot.Moment(skipped_since=this.began, pass_began=this.began)
         mark = passes.take_mark(loop.open, this.cursor is not None, moment)
-        loop.lead_in = mark.pack_light(mark.pack())
+        loop.lead_in = mark.encode_light(mark.encode())
     elif this.place is None:
         replay.after_skipped(resumed, this, loop.open)
 
@@ -316,9 +316,10 @@ def _end_iteration(this: Pass, is_over: bool = False) -> None:
         mark = passes.take_mark(loop.open, this.cursor is not None, moment)
         if ends_step:
             mark.pushes, mark.unused_gradients = history.pushes(), passes.unused_gradients()
-        whole = mark.pack()
+        whole = mark.encode()
         _set_place(
-            this, replace(this.place, mark=mark.pack_light(whole), position=this.position(), is_over=is_over)
+            this,
+            replace(this.place, mark=mark.encode_light(whole), position=this.position(), is_over=is_over),
         )
         if ends_step:
             _note(whole)
@@ -356,7 +357,7 @@ def begin_step(optimizer: Optimizer) -> bool | None:
     loop.stepper = loop.open[-1] if loop.open else None
     if session.has_sidecar:
         replay.check_gradients(optimizer)
-        _note(_mark_step(optimizer, is_first).pack())
+        _note(_mark_step(optimizer, is_first).encode())
     return is_first
 
 
@@ -381,7 +382,7 @@ def end_step() -> None:
         session.client.end_iteration()
 
 
-def _note(last: Packed) -> None:
+def _note(last: Encoded) -> None:
     """Gives the sidecar the state for the next step or end of an iteration."""
     loop = session[_Loop]
     note = Note(
@@ -389,7 +390,7 @@ def _note(last: Packed) -> None:
     )
     note.shard_mark, note.early_saves, note.signs = loop.shard_mark, loop.early_saves, loop.signs
     note.tick = session[Heap].tick
-    session.client.note(note.pack(state.named_tensors()))
+    session.client.note(note.encode(state.named_tensors()))
 
 
 def add_model(module: nn.Module, describe: Callable[[int], dict[str, Any]]) -> None:
@@ -407,9 +408,9 @@ def add_model(module: nn.Module, describe: Callable[[int], dict[str, Any]]) -> N
         snapshot.note_shard(passes.scopes([], has_frames=True))
         # What a script with no seed draws from here on is then the same after a restart.
         size, saved = session.identity.data_world_size, resumed and resumed.note.shard_mark
-        if saved and not session[_Loop].children and (mark := Mark.unpack(saved)).data_world_size == size:
+        if saved and not session[_Loop].children and (mark := Mark.decode(saved)).data_world_size == size:
             rng.restore(mark.random)
-        session[_Loop].shard_mark, session.has_read_weights = Mark(0, size, rng.capture()).pack(), False
+        session[_Loop].shard_mark, session.has_read_weights = Mark(0, size, rng.capture()).encode(), False
     session.shard_calls += 1
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from . import script
 from .kinds import Kind, unknown
-from .serialize import Packed, Tag, freeze, thaw
+from .serialize import Encoded, Tag, decode, encode
 
 
 @dataclass(eq=False)
@@ -21,26 +21,26 @@ class Node:
     traits: dict[str, Any] = field(default_factory=dict)
     removed: list[Any] | None = None
     """If there is a list, the body has only the keys that differ from those before the loop."""
-    packed: Packed | None = None
+    encoded: Encoded | None = None
 
-    def pack(self, base: "Node | None") -> Packed:
+    def encode(self, base: "Node | None") -> Encoded:
         """`base` is the same object before the loop."""
-        if self.packed is None:
+        if self.encoded is None:
             body, removed = self.body, None
             if base and type(body) is dict and type(base.body) is dict:
                 changed = {k: v for k, v in body.items() if k not in base.body or not same(v, base.body[k])}
                 gone = [key for key in base.body if key not in body]
                 if self.kind is not Kind.DICT or list(body) == list(_patched(base.body, changed, gone)):
                     body, removed = changed, gone
-            self.packed = freeze([self.kind.value, self.label, body, self.traits, removed], unknown)
-        return self.packed
+            self.encoded = encode([self.kind.value, self.label, body, self.traits, removed], unknown)
+        return self.encoded
 
     @classmethod
-    def unpack(cls, packed: Packed, base: "Node | None") -> "Node":
-        kind, label, body, traits, removed = thaw(packed)
+    def decode(cls, encoded: Encoded, base: "Node | None") -> "Node":
+        kind, label, body, traits, removed = decode(encoded)
         if removed is not None and base and type(base.body) is dict:
             body, removed = _patched(base.body, body, removed), None
-        return cls(Kind(kind), label, body, traits, removed, packed)
+        return cls(Kind(kind), label, body, traits, removed, encoded)
 
 
 def _patched(base: dict[Any, Any], changed: dict[Any, Any], removed: list[Any]) -> dict[Any, Any]:

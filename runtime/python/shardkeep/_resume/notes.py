@@ -12,7 +12,7 @@ import torch
 from .._native import Error
 from . import serialize
 from .cursor import Position
-from .serialize import Packed, freeze, thaw
+from .serialize import Encoded, decode, encode
 
 VERSION = 2
 
@@ -30,9 +30,9 @@ class Mark:
     random: dict[str, Any]
     groups: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
     """By its number, each optimizer's parameter groups, with ids for the parameters."""
-    named: list[dict[str, Packed | None]] = field(default_factory=list)
+    named: list[dict[str, Encoded | None]] = field(default_factory=list)
     """The states of each open pass's named objects."""
-    nodes: dict[str, Packed | None] = field(default_factory=dict)
+    nodes: dict[str, Encoded | None] = field(default_factory=dict)
     has_read_weights: bool = False
     """Whether the script has since the mark before."""
     gradients: dict[str, list[int]] | None = None
@@ -40,22 +40,22 @@ class Mark:
     """The parameters whose gradients wait for a later step."""
     pushes: dict[str, Any] = field(default_factory=dict)
 
-    def pack(self) -> Packed:
-        return freeze(vars(self))
+    def encode(self) -> Encoded:
+        return encode(vars(self))
 
-    def pack_light(self, whole: Packed) -> Packed:
-        def light(parts: dict[str, Packed | None]) -> dict[str, Packed | None]:
+    def encode_light(self, whole: Encoded) -> Encoded:
+        def light(parts: dict[str, Encoded | None]) -> dict[str, Encoded | None]:
             return {
                 name: None if len(part or ()) > _LARGE_PART_BYTES else part for name, part in parts.items()
             }
 
         if len(whole) <= _EARLIER_MARK_BYTES:
             return whole
-        return replace(self, named=list(map(light, self.named)), nodes=light(self.nodes), pushes={}).pack()
+        return replace(self, named=list(map(light, self.named)), nodes=light(self.nodes), pushes={}).encode()
 
     @classmethod
-    def unpack(cls, packed: Packed) -> "Mark":
-        return cls(**thaw(packed))
+    def decode(cls, encoded: Encoded) -> "Mark":
+        return cls(**decode(encoded))
 
 
 @dataclass(frozen=True)
@@ -64,11 +64,11 @@ class Place:
 
     number: int
     """Among the passes in one iteration of its parent, or among those that have no parent."""
-    lead_in: Packed | None
+    lead_in: Encoded | None
     """The mark at the end of the pass before it."""
-    start: Packed
-    mark: Packed
-    position: Packed
+    start: Encoded
+    mark: Encoded
+    position: Encoded
     is_outer: bool = False
     """Whether a pass inside it has stepped."""
     is_over: bool = False
@@ -89,7 +89,7 @@ class Signs:
 @dataclass
 class Note:
     shard_calls: int
-    last: Packed
+    last: Encoded
     """The mark that the job goes on from."""
     places: list[Place] = field(default_factory=list)
     steps: int = 0
@@ -98,7 +98,7 @@ class Note:
     """For each pass that was open at the last of those, its number, its items and the latest's digest."""
     first_settings: dict[str, str] = field(default_factory=dict)
     """Each optimizer's numbers when a pass first saw it, as JSON."""
-    shard_mark: Packed | None = None
+    shard_mark: Encoded | None = None
     """At the first call of `shard`. It has only random states."""
     early_saves: list[str] = field(default_factory=list)
     """The folders that `save` wrote to before the first pass."""
@@ -106,22 +106,22 @@ class Note:
     """Those of the job's first step and of its latest, if it has had no pass."""
     tick: int = 0
 
-    def pack(self, named: dict[str, torch.Tensor]) -> bytes:
+    def encode(self, named: dict[str, torch.Tensor]) -> bytes:
         # What changes least comes first, so that most pages stay as they were.
         fields = {"shard_mark": self.shard_mark, "places": list(map(vars, self.places))}
         fields |= {name: value for name, value in vars(self).items() if name not in fields}
-        return serialize.pack(
-            freeze({**fields, "signs": list(map(vars, self.signs)), "version": VERSION}), named
+        return serialize.dumps(
+            encode({**fields, "signs": list(map(vars, self.signs)), "version": VERSION}), named
         )
 
     @classmethod
-    def unpack(cls, data: bytes, step: int) -> tuple["Note", dict[str, torch.Tensor]]:
+    def decode(cls, data: bytes, step: int) -> tuple["Note", dict[str, torch.Tensor]]:
         """It and the buffers of the sharded models. `step` is the job's."""
         try:
-            root, tensors = serialize.unpack(data)
+            root, tensors = serialize.loads(data)
             if isinstance(root, dict):
                 return _from_version_1(root, step), tensors
-            fields = thaw(root)
+            fields = decode(root)
             if (version := fields.pop("version")) != VERSION:
                 raise ValueError(f"it has version {version}; upgrade shardkeep")
             fields["places"] = [Place(**place) for place in fields["places"]]
@@ -139,21 +139,21 @@ def _from_version_1(tree: dict[str, Any], step: int) -> Note:
 
     loop, size = tree["loop"] or {}, tree["dataWorldSize"]
     named: list[dict[str, Any]] = [
-        {name: freeze(state) for name, state in states.items()} for states in loop.get("stateful", [])
+        {name: encode(state) for name, state in states.items()} for states in loop.get("stateful", [])
     ]
     last = Mark(step, size, tree["random"], by_number(tree["settings"]), named, pushes=loop.get("pushes", {}))
     is_mid_step = loop.get("lags") is not None and not loop.get("isLeftover")
     passes, places = loop.get("passes", []), []
     for depth, old in enumerate(passes, 1):
         began, is_innermost = old["start"], depth == len(passes)
-        generators = {name: freeze(state) for name, state in began.get("named", {}).items()}
+        generators = {name: encode(state) for name, state in began.get("named", {}).items()}
         start_named = [dict.fromkeys(states) for states in named[:depth]]
         start_named[-1] |= generators
-        start = Mark(step, size, began["random"], named=start_named).pack()
+        start = Mark(step, size, began["random"], named=start_named).encode()
         position = Position(
             size,
             items=old["items"] - (is_mid_step or not is_innermost),
-            start=freeze([began["random"], began["own"], began.get("hadWorkers", False)]),
+            start=encode([began["random"], began["own"], began.get("hadWorkers", False)]),
             generators=old.get("own", []) if is_innermost else [],
             first=old.get("digest"),
         )
@@ -163,18 +163,18 @@ def _from_version_1(tree: dict[str, Any], step: int) -> Note:
             else None
         )
         mark = replace(last, step=step - is_mid_step) if is_innermost else Mark(step, size, following)
-        lead_in = Mark(step, size, began["leadIn"]).pack() if began.get("leadIn") else None
+        lead_in = Mark(step, size, began["leadIn"]).encode() if began.get("leadIn") else None
         is_over = is_innermost and loop["isLast"]
         places.append(
             Place(
                 old["number"],
                 lead_in,
                 start,
-                mark.pack(),
-                freeze(vars(position)),
+                mark.encode(),
+                encode(vars(position)),
                 old.get("is_outer", False),
                 is_over,
             )
         )
     first_settings = by_number(tree.get("firstSettings", []))
-    return Note(tree["shardCalls"], last.pack(), places, int(is_mid_step), first_settings=first_settings)
+    return Note(tree["shardCalls"], last.encode(), places, int(is_mid_step), first_settings=first_settings)

@@ -12,7 +12,7 @@ from .cursor import Cursor, Position
 from .frames import ForLoop, Scope
 from .notes import Mark, Place
 from .restore import Restore, sharded_parameters
-from .serialize import Packed, freeze
+from .serialize import Encoded, encode
 
 
 @dataclass(eq=False)
@@ -40,11 +40,11 @@ class Pass:
     """In its current iteration, and since any pass inside it last did."""
     loop: ForLoop | None = None
 
-    def position(self) -> Packed:
+    def position(self) -> Encoded:
         position = (
             self.cursor.position() if self.cursor else Position(session.identity.data_world_size, self.items)
         )
-        return freeze(vars(position))
+        return encode(vars(position))
 
 
 def scopes(passes: list[Pass], has_frames: bool) -> list[Scope]:

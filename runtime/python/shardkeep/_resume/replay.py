@@ -20,7 +20,7 @@ from .lost import stop
 from .nodes import Heap
 from .notes import Mark, Note, Place
 from .passes import Pass
-from .serialize import Packed, thaw
+from .serialize import Encoded, decode
 
 
 @dataclass
@@ -56,7 +56,7 @@ def recalled() -> Replay | None:
         return None
     step = session.client.clock()[0]
     atexit.register(_check_exit)
-    return Replay(*Note.unpack(session.client.recall(), step), step)
+    return Replay(*Note.decode(session.client.recall(), step), step)
 
 
 def current() -> Replay | None:
@@ -122,7 +122,7 @@ def begin(replay: Replay, open_: list[Pass], has_frames: bool) -> bool:
         replay.has_looped, session.before_read = True, _refuse_read
         session[Heap].tick = max(session[Heap].tick, replay.note.tick)
         first = replay.note.places[0]
-        replay.step = Mark.unpack(first.lead_in or first.start).step
+        replay.step = Mark.decode(first.lead_in or first.start).step
     if replay.steps_left is not None:
         return True
     if path > replay.path:
@@ -132,7 +132,7 @@ def begin(replay: Replay, open_: list[Pass], has_frames: bool) -> bool:
         return False
     if place.problem:
         stop(place.problem)
-    start, position = Mark.unpack(place.start), Position(**thaw(place.position))
+    start, position = Mark.decode(place.start), Position(**decode(place.position))
     # The script has just run the code before this pass, and has got the same values, or its new settings.
     keeps: tuple[type, ...] = (object,) if place.lead_in or not place.number else ()
     is_resized = start.data_world_size != session.identity.data_world_size
@@ -146,7 +146,7 @@ def begin(replay: Replay, open_: list[Pass], has_frames: bool) -> bool:
     if position.data_world_size != size:
         count = position.share(size) if is_last and not place.is_outer and this.cursor else position.items
     this.items = position.items if count is None else count
-    mark = Mark.unpack(replay.note.last if is_last and not replay.note.steps else place.mark)
+    mark = Mark.decode(replay.note.last if is_last and not replay.note.steps else place.mark)
     if this.cursor and position.items:
         this.cursor.go_to(position, "the data of this pass", count, place.is_over)
     _put_back(replay, mark, open_, has_frames)
@@ -171,12 +171,12 @@ def after_skipped(replay: Replay, this: Pass, open_: list[Pass]) -> None:
     """The script goes on after a pass that had ended before the restart."""
     place = replay.place_at([*(parent.number for parent in open_), this.number + 1])
     if place and place.lead_in:
-        _put_back(replay, Mark.unpack(place.lead_in), open_, this.cursor is not None)
+        _put_back(replay, Mark.decode(place.lead_in), open_, this.cursor is not None)
     elif loop := this.cursor and frames.asking_loop():
         marks = [mark for place in replay.note.places for mark in (place.lead_in, place.mark) if mark]
         for scope in script.scopes():
             if id(scope.frame) == loop.frame:
-                restore.fill_in(scope, loop.statement.assigned, [Mark.unpack(mark).nodes for mark in marks])
+                restore.fill_in(scope, loop.statement.assigned, [Mark.decode(mark).nodes for mark in marks])
 
 
 def missed() -> None:
@@ -198,7 +198,7 @@ def repeat_step(replay: Replay, open_: list[Pass], has_frames: bool, opens_itera
     replay.steps_left -= 1
     if replay.steps_left:
         return
-    mark, noted = Mark.unpack(replay.note.last), replay.note.where
+    mark, noted = Mark.decode(replay.note.last), replay.note.where
     if noted is not None and mark.data_world_size == session.identity.data_world_size:
         if [entry[:2] for entry in noted] != [entry[:2] for entry in where(open_)]:
             stop("with the newer weights, the script takes that step at another point of its loop")
@@ -222,7 +222,7 @@ def catch_up(replay: Replay, mark: Mark) -> None:
         {*mark.unused_gradients},
         session[gradients.Backwards].occasions,
     )
-    replay.buffers, replay.note.last = {}, Packed(b"")
+    replay.buffers, replay.note.last = {}, Encoded(b"")
     session.is_replaying, session.before_read = False, None
 
 

@@ -21,7 +21,7 @@ from .kinds import Kind
 from .long import Long
 from .lost import Lost, stop
 from .nodes import Entry, Heap, Node, path_of, same
-from .serialize import Packed, Tag, thaw
+from .serialize import Encoded, Tag, decode
 
 _ABSENT: Any = object()
 _CONTAINERS = (Kind.LIST, Kind.SET, Kind.DICT)
@@ -35,7 +35,7 @@ def sharded_parameters() -> dict[int, ShardedParameter]:
 
 @dataclass
 class Restore:
-    saved: dict[str, Packed | None]
+    saved: dict[str, Encoded | None]
     """A node that was left out for its size is None."""
     is_resized: bool
     script_keeps: tuple[type, ...] = ()
@@ -74,8 +74,8 @@ class Restore:
 
     def node(self, name: str) -> Node:
         base = (self.heap.baseline or {}).get(name)
-        if packed := self.saved.get(name):
-            return Node.unpack(packed, base)
+        if encoded := self.saved.get(name):
+            return Node.decode(encoded, base)
         return base if base and name not in self.saved else Node(Kind.TRANSIENT, "")
 
     def changes(self, name: str, node: Node, state: dict[Any, Any]) -> Iterator[tuple[Any, Any]]:
@@ -196,7 +196,7 @@ class Restore:
                 )
                 return self.lose(name, f"{path} was too large to keep, and is not what it was; {advice}")
         else:
-            value, gradient = thaw(node.body)
+            value, gradient = decode(node.body)
             fits = fits and target.dtype == value.dtype
             if not (fits and _has_same_bytes(target, value)):
                 # One that the script has made again may be a view of its data, or part of a graph.
@@ -302,8 +302,8 @@ class Restore:
 
     def long_items(self, node: Node, long: Any) -> list[Any]:
         if isinstance(node.body, list):
-            return [item for run in node.body for item in thaw(run, self.resolve)]
-        order = array.array("q", thaw(node.body))
+            return [item for run in node.body for item in decode(run, self.resolve)]
+        order = array.array("q", decode(node.body))
         if not isinstance(long, Long) or len(long.first) != len(order):
             stop("a list that the loop has shuffled has another length than before")
         return [long.first[place] for place in order]
@@ -314,7 +314,7 @@ class Restore:
             stop(f"the loop has added or removed a hook of {path_of(name)}; register it before the loop")
         for key, value in list(self.changes(name, node, state)):
             if key == kinds.EXTRA_STATE:
-                module.set_extra_state(thaw(Packed(value), self.resolve))
+                module.set_extra_state(decode(Encoded(value), self.resolve))
             elif key.endswith(kinds.TRAINS):
                 parameter = _torch.own_parameters(module).get(key.removesuffix(kinds.TRAINS))
                 if isinstance(parameter, torch.Tensor):
@@ -336,7 +336,7 @@ def _set_in_module(module: nn.Module, key: str, value: Any) -> None:
 
 
 def _advance(name: str, node: Node, cursor: Cursor[Any]) -> None:
-    saved = Position(**thaw(node.body[1]))
+    saved = Position(**decode(node.body[1]))
     if saved.items != cursor.items:
         size = session.identity.data_world_size
         cursor.go_to(saved, path_of(name), None if saved.data_world_size == size else saved.share(size))
@@ -366,7 +366,7 @@ def _refill(target: Any, kind: Kind, items: list[Any]) -> None:
 
 
 def _has_same_bytes(one: Any, other: Any) -> bool:
-    return serialize.freeze(one).data.partition(b"\0")[2] == serialize.freeze(other).data.partition(b"\0")[2]
+    return serialize.encode(one).data.partition(b"\0")[2] == serialize.encode(other).data.partition(b"\0")[2]
 
 
 def _write(target: Any, value: Any) -> None:
@@ -388,17 +388,17 @@ def _new_tensor(value: Any, node: Node, path: str) -> Any:
     return value.requires_grad_() if node.traits["requires_grad"] else value
 
 
-def fill_in(scope: Scope, names: frozenset[str], marks: list[dict[str, Packed | None]]) -> None:
+def fill_in(scope: Scope, names: frozenset[str], marks: list[dict[str, Encoded | None]]) -> None:
     """Gives some value to what a skipped pass would have assigned, so that the code after it can run."""
     for saved in marks:
-        body = Node.unpack(packed, None).body if (packed := saved.get(scope.name)) else {}
+        body = Node.decode(encoded, None).body if (encoded := saved.get(scope.name)) else {}
         for key in names & body.keys():
             value = body[key]
             if type(value) is Tag:
-                packed = saved.get(value.body) if value.kind == "ref" else None
-                node = Node.unpack(packed, None) if packed else None
+                encoded = saved.get(value.body) if value.kind == "ref" else None
+                node = Node.decode(encoded, None) if encoded else None
                 if not (node and node.kind is Kind.TENSOR and node.body):
                     continue
-                value = thaw(node.body)[0]
+                value = decode(node.body)[0]
             scope.assign(key, value)
             names -= {key}

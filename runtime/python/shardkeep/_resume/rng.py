@@ -16,7 +16,7 @@ from . import samples
 
 def capture() -> dict[str, Any]:
     version, words, gauss = random.getstate()
-    # A long list would be slow to pack.
+    # A long list would be slow to encode.
     states = {"python": (version, array.array("I", words).tobytes(), gauss), "torch": torch.get_rng_state()}
     if numpy := sys.modules.get("numpy.random"):
         states["numpy"] = numpy.get_state(legacy=False)

@@ -34,12 +34,12 @@ IMMUTABLE = frozenset((*_JSON, *_SIMPLE, bytes, datetime.datetime, torch.dtype))
 
 
 @dataclass(eq=False, slots=True)
-class Packed:
+class Encoded:
     """A value as it was at one moment. One that lies in several others is stored once."""
 
     data: bytes
     """JSON, a zero byte, and the bytes of the tensors."""
-    children: tuple["Packed", ...] = ()
+    children: tuple["Encoded", ...] = ()
 
     def __bool__(self) -> bool:
         return True
@@ -73,51 +73,51 @@ def find_class(label: str, base: type = object) -> type | None:
     return None
 
 
-def freeze(value: Any, other: Callable[[Any], Tag] | None = None, path: str = "") -> Packed:
+def encode(value: Any, other: Callable[[Any], Tag] | None = None, path: str = "") -> Encoded:
     """`other` is given each value of a type that is not known here."""
     encoder = _Encoder(other)
     text = json.dumps(encoder.encode(value, path), separators=(",", ":")).encode()
-    return Packed(b"".join([text, b"\0", *encoder.raw]), tuple(encoder.children))
+    return Encoded(b"".join([text, b"\0", *encoder.raw]), tuple(encoder.children))
 
 
-def thaw(packed: Packed, revive: Callable[[Tag], Any] | None = None) -> Any:
-    """A new copy of the value. Each `Packed` that lay in it is still one."""
-    end = packed.data.index(0)
-    decoder = _Decoder(memoryview(packed.data)[end + 1 :], packed.children, {}, revive)
-    return decoder.decode(json.loads(packed.data[:end]))
+def decode(encoded: Encoded, revive: Callable[[Tag], Any] | None = None) -> Any:
+    """A new copy of the value. Each `Encoded` that lay in it is still one."""
+    end = encoded.data.index(0)
+    decoder = _Decoder(memoryview(encoded.data)[end + 1 :], encoded.children, {}, revive)
+    return decoder.decode(json.loads(encoded.data[:end]))
 
 
-def pack(root: Packed, named: dict[str, torch.Tensor]) -> bytes:
+def dumps(root: Encoded, named: dict[str, torch.Tensor]) -> bytes:
     """A safetensors file. `named` keeps its names there, for other programs to find."""
     numbers: dict[int, int] = {}
     records: list[bytes] = []
     table = array.array("q")
 
-    def add(packed: Packed) -> int:
-        if id(packed) not in numbers:
-            children = [add(child) for child in packed.children]
-            table.extend([len(packed.data), len(children), *children])
-            numbers[id(packed)] = len(records)
-            records.append(packed.data)
-        return numbers[id(packed)]
+    def add(encoded: Encoded) -> int:
+        if id(encoded) not in numbers:
+            children = [add(child) for child in encoded.children]
+            table.extend([len(encoded.data), len(children), *children])
+            numbers[id(encoded)] = len(records)
+            records.append(encoded.data)
+        return numbers[id(encoded)]
 
     add(root)
     joined = torch.frombuffer(bytearray().join(records), dtype=torch.uint8)
     return safetensors.dumps({**named, "records": joined, "table": from_bytes(table.tobytes())})
 
 
-def unpack(data: bytes) -> tuple[Packed | dict[str, Any], dict[str, torch.Tensor]]:
+def loads(data: bytes) -> tuple[Encoded | dict[str, Any], dict[str, torch.Tensor]]:
     """The root and the named tensors. Version 1 of the loop state is a tree of dictionaries."""
     tensors = safetensors.loads(data)
     if "records" not in tensors:
         tree = json.loads(safetensors.to_bytes(tensors["tree"]))
         return _Decoder(memoryview(b""), (), tensors, None).decode(tree), tensors
     joined, table = (safetensors.to_bytes(tensors.pop(name)) for name in ("records", "table"))
-    records: list[Packed] = []
+    records: list[Encoded] = []
     numbers, start = iter(array.array("q", table)), 0
     for length in numbers:
         children = tuple([records[next(numbers)] for _ in range(next(numbers))])
-        records.append(Packed(joined[start : start + length], children))
+        records.append(Encoded(joined[start : start + length], children))
         start += length
     return records[-1], tensors
 
@@ -147,7 +147,7 @@ class _Encoder:
         self.other = other
         self.raw: list[bytes] = []
         self.end = 0
-        self.children: list[Packed] = []
+        self.children: list[Encoded] = []
 
     def keep(self, data: bytes) -> list[int]:
         self.raw.append(data)
@@ -161,7 +161,7 @@ class _Encoder:
         kind = type(value)
         if kind in _JSON:
             return value
-        if kind is Packed:
+        if kind is Encoded:
             self.children.append(value)
             return {"packed": len(self.children) - 1}
         if kind is Tag:
@@ -225,7 +225,7 @@ class _Encoder:
 @dataclass
 class _Decoder:
     raw: memoryview
-    children: tuple[Packed, ...]
+    children: tuple[Encoded, ...]
     tensors: dict[str, torch.Tensor]
     """Version 1 refers to these by name, in place of `raw`."""
     revive: Callable[[Tag], Any] | None

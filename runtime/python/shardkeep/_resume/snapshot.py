@@ -23,7 +23,7 @@ from .frames import Scope
 from .kinds import Kind
 from .long import Long
 from .nodes import Entry, Heap, Node, path_of, same
-from .serialize import Packed, Tag
+from .serialize import Encoded, Tag
 
 MOST_BYTES = 256 << 20
 """Of the tensors and long containers that have changed, but for those of named objects."""
@@ -60,7 +60,7 @@ def note_shard(scopes: list[Scope]) -> None:
         heap.at_shard = _Walk(heap, Moment(), is_constant=True).run(scopes)
 
 
-def take(scopes: list[Scope], moment: Moment) -> dict[str, Packed]:
+def take(scopes: list[Scope], moment: Moment) -> dict[str, Encoded]:
     heap = session[Heap]
     if heap.baseline is None:
         nodes = _Walk(heap, Moment(), is_constant=not session.has_read_weights).run(scopes)
@@ -70,7 +70,9 @@ def take(scopes: list[Scope], moment: Moment) -> dict[str, Packed]:
         nodes = _Walk(heap, moment).run(scopes)
     baseline = heap.baseline
     return {
-        name: node.pack(baseline.get(name)) for name, node in nodes.items() if node is not baseline.get(name)
+        name: node.encode(baseline.get(name))
+        for name, node in nodes.items()
+        if node is not baseline.get(name)
     }
 
 
@@ -231,7 +233,7 @@ class _Walk:
                 if last and entry.probe == (id(cursor), cursor.items):
                     return last
                 entry.probe = id(cursor), cursor.items
-                return Node(kind, label, [source, serialize.freeze(vars(cursor.position()))])
+                return Node(kind, label, [source, serialize.encode(vars(cursor.position()))])
             case Kind.STREAM:
                 return self.reuse(name, last, self.observe_stream(entry, value), label)
             case Kind.VALUE:
@@ -272,7 +274,7 @@ class _Walk:
         entry.probe, body = probe, None
         if not self.is_remade(entry, 0 if traits["is_weight"] and not self.is_constant else value.nbytes):
             if value.nbytes <= max(self.bytes_left, samples.SMALL_BYTES):
-                body = serialize.freeze([value, _gradient(value)])
+                body = serialize.encode([value, _gradient(value)])
                 self.bytes_left -= len(body)
             else:
                 self.warn_of_size(entry)
@@ -294,7 +296,7 @@ class _Walk:
             self.warn_of_size(entry)
             return Node(Kind.LOST, label, LARGE_ADVICE)
         self.bytes_left -= size
-        return Node(Kind.STATEFUL, label, serialize.freeze(state, kinds.unknown))
+        return Node(Kind.STATEFUL, label, serialize.encode(state, kinds.unknown))
 
     def observe_container(self, entry: Entry, value: Any, label: str) -> Node:
         kind, name, last, traits = entry.kind, entry.name, entry.node, _traits(value)
@@ -331,7 +333,7 @@ class _Walk:
         base = (self.heap.baseline or {}).get(entry.name)
         if base and base.traits.get("is_long") and entry.kind is Kind.LIST and (order := long.order()):
             return Node(entry.kind, label, order, traits)
-        runs = long.pack(_REMADE_BYTES if is_new else self.bytes_left)
+        runs = long.encode(_REMADE_BYTES if is_new else self.bytes_left)
         if runs is None and not is_new:
             self.warn_of_size(entry)
             return Node(Kind.LOST, label, LARGE_ADVICE)

@@ -13,7 +13,7 @@ from .._runtime.job import say
 from .._session import session
 from . import rng
 from .nodes import same
-from .serialize import Packed, Tag, freeze, thaw
+from .serialize import Encoded, Tag, decode, encode
 
 
 class _Gathers(Exception):
@@ -41,8 +41,8 @@ def kept(named: dict[str, Any], loaders: Iterable[Any]) -> dict[str, Any]:
     }
 
 
-def save(named: dict[str, Any]) -> dict[str, Packed]:
-    return {name: freeze(_state(value), path=f"[{name!r}]") for name, value in named.items()}
+def save(named: dict[str, Any]) -> dict[str, Encoded]:
+    return {name: encode(_state(value), path=f"[{name!r}]") for name, value in named.items()}
 
 
 def _state(value: Any) -> Any:
@@ -59,13 +59,13 @@ def _holds_weights(module: nn.Module) -> bool:
     return any(isinstance(parameter, Weight) for parameter in module.parameters())
 
 
-def load(named: dict[str, Any], states: dict[str, Packed | None]) -> None:
+def load(named: dict[str, Any], states: dict[str, Encoded | None]) -> None:
     """A state that was left out for its size is None."""
     for name, value in named.items():
         if name not in states:
             say(f"the job has no state for {name}, which starts afresh")
-        elif packed := states[name]:
-            _load(value, thaw(packed))
+        elif encoded := states[name]:
+            _load(value, decode(encoded))
 
 
 def _load(value: Any, state: Any) -> None:
@@ -94,13 +94,13 @@ def found_state(value: Any) -> Any:
         session.before_read = hook
 
 
-def load_found(value: Any, packed: Packed) -> None:
+def load_found(value: Any, encoded: Encoded) -> None:
     unknown: list[Tag] = []
-    state, now = thaw(packed, unknown.append), found_state(value)
+    state, now = decode(encoded, unknown.append), found_state(value)
     if unknown and isinstance(state, dict):
         # Such as a function, which the object has from its constructor.
-        state = {key: now.get(key) if _has_tag(part) else part for key, part in thaw(packed).items()}
-    if not same(*(freeze(one, lambda _: Tag("", "")).data for one in (state, now))):
+        state = {key: now.get(key) if _has_tag(part) else part for key, part in decode(encoded).items()}
+    if not same(*(encode(one, lambda _: Tag("", "")).data for one in (state, now))):
         _load(value, state)
 
 

@@ -10,7 +10,7 @@ from transformers.trainer_callback import ExportableState
 
 from .._native import Error
 from .._resume.cursor import Cursor, Position
-from .._resume.serialize import freeze
+from .._resume.serialize import encode
 from .._session import session
 
 # The rest of TrainerState follows from the arguments and the rank.
@@ -73,8 +73,8 @@ def _from_version_1(old: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]
     position = Position(
         session.identity.data_world_size,
         items=before_fetch if old["is_mid_step"] else old["batches"],
-        start=freeze([old["random_at_start"], old["generators_at_start"], old["epoch"] > 0]),
-        draws={before_fetch: freeze(old["random_at_fetch"])} if before_fetch else {},
+        start=encode([old["random_at_start"], old["generators_at_start"], old["epoch"] > 0]),
+        draws={before_fetch: encode(old["random_at_fetch"])} if before_fetch else {},
     )
     return vars(Place(old["epoch"], is_over=old["is_over"])), vars(position)
 
