@@ -102,6 +102,9 @@ impl Manager {
     }
 
     pub(super) fn end_iteration(&mut self) -> Result<(), Error> {
+        if self.commits.serial == 0 {
+            return Err(Error::BadRequest("the end of an iteration that took no step"));
+        }
         // The iteration has only repeated a step that came from a checkpoint. The next step will commit the rest.
         if !is_step(self.commits.serial) {
             return Ok(());
