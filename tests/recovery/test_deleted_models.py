@@ -30,7 +30,9 @@ def sweep(shard, loop, ranks):
             (sum(losses) / len(ranks)).backward()
             if len(ranks) == 1 and (trial, step, os.environ["TORCHELASTIC_RESTART_COUNT"]) == (2, 2, "0"):
                 os.kill(os.getpid(), signal.SIGKILL)
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
+            model.weight.data.mul_(0.9)
             optimizer.zero_grad()
         if os.environ.get("EVALUATE") and len(ranks) == 1:
             model(target)

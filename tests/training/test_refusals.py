@@ -69,23 +69,22 @@ MISUSES = {
     "to": lambda layer: layer.to(torch.float64),
     "assign-data": lambda layer: setattr(layer.weight, "data", torch.zeros(WIDTH, WIDTH)),
     "replace": lambda layer: setattr(layer, "weight", nn.Parameter(torch.zeros(WIDTH, WIDTH))),
-    "write-a-view": lambda layer: layer.weight[0].zero_(),
-    "write-out": lambda layer: torch.add(batch(WIDTH), 1, out=layer.weight),
+    "transpose": lambda layer: layer.weight.t_(),
+    "write-bits": lambda layer: layer.weight.view(torch.int32).zero_(),
+    "resize-out": lambda layer: torch.add(batch(), 1, out=layer.weight),
     "write-gathered": write_inside_gathered,
     "max-norm": lambda layer: F.embedding(torch.arange(2), layer.weight, max_norm=1.0),
     "running-statistics": lambda layer: F.batch_norm(batch(), *layer.weight.data[:2], training=True),
     "address": lambda layer: layer.weight.data_ptr(),
     "dlpack": lambda layer: torch.from_dlpack(layer.weight.detach()),
-    "torch-clip": lambda layer: nn.utils.clip_grad_norm_(layer.parameters(), 1.0),
-    "torch-clip-value": lambda layer: nn.utils.clip_grad_value_(layer.parameters(), 1.0),
-    "read-grad": lambda layer: layer.weight.grad.norm(),
-    "scale-grad": lambda layer: layer.weight.grad.data.div_(2),
-    "assign-grad": lambda layer: setattr(layer.weight, "grad", torch.zeros(WIDTH, WIDTH)),
+    "transpose-grad": lambda layer: layer.weight.grad.t_(),
+    "assign-misshapen-grad": lambda layer: setattr(layer.weight, "grad", batch()),
     "another-optimizer": lambda layer: adamw(layer).step(),
 }
 
 
 @on(TWO)
+@pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
 @pytest.mark.parametrize("misuse", MISUSES)
 def test_a_misuse_names_the_weight_and_changes_nothing(job, misuse):
     twins = Twins()

@@ -16,6 +16,7 @@ pub struct Access {
     /// The tensor.
     pub tensor: TensorId,
     /// [`Field::Master`], which stands for the working weights where there is no master, or a moment.
+    /// A read may also name [`Field::Gradient`].
     pub field: Field,
     /// The elements, in the order of the tensor's memory.
     pub range: Range<usize>,
@@ -41,6 +42,16 @@ pub enum Call {
         tensors: IdSet,
         /// The largest norm that is left alone.
         max_norm: f64,
+    },
+    /// Makes gradients final and measures each. Ranks that make another call take part too, so one may make
+    /// this alone. Answered by [`Answer::Gradients`].
+    Inspect(IdSet),
+    /// Multiplies gradients.
+    Scale {
+        /// Whose gradients.
+        tensors: IdSet,
+        /// By how much.
+        factor: f32,
     },
     /// Updates weights, consumes their gradients and commits pushes, with the loop state as noted so far.
     /// Answered by [`Answer::Stepped`].
@@ -131,8 +142,16 @@ pub enum Answer {
     Table(TableLayout),
     /// Where each chunk or buffer is.
     Lent(Vec<Place>),
-    /// The window is filled. For a moment, this is how often it has been updated.
+    /// The window is filled. For a moment, this is how often it has been updated. For a gradient, it is zero if
+    /// the sum has changed since it was inspected.
     Read(u64),
+    /// The result of [`Call::Inspect`].
+    Gradients {
+        /// Those that any rank has. There may be more than were asked for.
+        held: Vec<MeanGradient>,
+        /// Whether some rank made another call.
+        is_alone: bool,
+    },
     /// The norm of the gradients before clipping.
     Norm(f64),
     /// The page, unless there are fewer.
@@ -143,6 +162,17 @@ pub enum Answer {
     Deleted(BTreeMap<usize, Deleted>),
     /// The counters.
     Stats(Stats),
+}
+
+/// The mean of the ranks' gradients of one tensor.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct MeanGradient {
+    /// The tensor.
+    pub tensor: TensorId,
+    /// Its 2-norm.
+    pub norm: f64,
+    /// What turns the values that a read gives into the mean.
+    pub factor: f32,
 }
 
 /// How far training has come.

@@ -2,7 +2,7 @@
 
     shardkeep.shard(model, optimizer)
 
-After that line the training loop is plain PyTorch, except that it clips with `shardkeep.clip_grad_norm_`.
+After that line the training loop is plain PyTorch.
 """
 
 import importlib

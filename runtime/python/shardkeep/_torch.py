@@ -14,6 +14,7 @@ from torch._C._distributed_c10d import HashStore as HashStore
 from torch._ops import OpOverload as OpOverload
 from torch.distributed import distributed_c10d as c10d
 from torch.optim.swa_utils import AveragedModel
+from torch.utils._foreach_utils import _foreach_supported_types
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
@@ -100,8 +101,15 @@ aten = torch.ops.aten
 CAN_ASSIGN_DATA = aten._has_compatible_shallow_copy_type.default
 UNSCALE = aten._amp_foreach_non_finite_check_and_unscale_.default
 ZERO_EACH = aten._foreach_zero_.default
+NORM_OF_EACH = aten._foreach_norm.Scalar
+MULTIPLY_EACH = (aten._foreach_mul_.Tensor, aten._foreach_mul_.Scalar)
 LAZY_VIEWS = (aten._conj.default, aten._neg_view.default)
 UNSAFE_VIEW = aten._unsafe_view.default
+
+
+def allow_foreach(kind: type[torch.Tensor]) -> None:
+    """Has `torch.nn.utils` clip tensors of this class with one operator for them all."""
+    _foreach_supported_types.append(kind)
 
 
 def schema(op: OpOverload) -> Any:

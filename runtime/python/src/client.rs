@@ -23,6 +23,9 @@ type Address = (SlabId, usize);
 /// A tensor, an optimizer and one of its moments (or else the weights), and the first and the end element.
 type Elements = (TensorId, Option<(OptimizerId, usize)>, usize, usize);
 
+/// A tensor, the norm of its mean gradient, and the factor that makes that of the sum.
+type Mean = (TensorId, f64, f32);
+
 /// A table, where a batch of its rows starts, and how many of them each member keeps.
 type Rows = (TableId, usize, Vec<usize>);
 
@@ -163,6 +166,37 @@ impl Client {
             Answer::Norm(norm) => Ok(norm),
             other => Err(raise(unexpected(&other))),
         }
+    }
+
+    /// For each gradient that any rank has, its tensor, norm and factor; and whether some rank made another call.
+    fn inspect(
+        &self,
+        py: Python<'_>,
+        tensors: Vec<TensorId>,
+        started: Collectives,
+    ) -> PyResult<(Vec<Mean>, bool)> {
+        match self.meet(py, Call::Inspect(tensors.into_iter().collect()), started)? {
+            Answer::Gradients { held, is_alone } => {
+                Ok((held.iter().map(|mean| (mean.tensor, mean.norm, mean.factor)).collect(), is_alone))
+            }
+            other => Err(raise(unexpected(&other))),
+        }
+    }
+
+    /// Fills the window with elements of a sum of gradients, and says whether that is as it was inspected.
+    fn read_gradient(&self, py: Python<'_>, tensor: TensorId, start: usize, end: usize) -> PyResult<bool> {
+        let access = Access { tensor, field: Field::Gradient, range: start..end };
+        Ok(self.ask(py, Request::Read(access))? == Answer::Read(1))
+    }
+
+    fn scale(
+        &self,
+        py: Python<'_>,
+        tensors: Vec<TensorId>,
+        factor: f32,
+        started: Collectives,
+    ) -> PyResult<()> {
+        self.meet(py, Call::Scale { tensors: tensors.into_iter().collect(), factor }, started).map(drop)
     }
 
     fn step(&self, py: Python<'_>, step: &str, started: Collectives) -> PyResult<()> {

@@ -31,7 +31,7 @@ impl Manager {
     pub(super) fn locate(&self, access: &Access) -> Option<Target> {
         let Access { tensor, field, range } = access;
         let tensor = self.shards.packing.live_tensor(*tensor)?;
-        let is_valid = matches!(field, Field::Master | Field::Moment(_, 0 | 1))
+        let is_valid = matches!(field, Field::Master | Field::Gradient | Field::Moment(_, 0 | 1))
             && !range.is_empty()
             && range.end <= tensor.range.len()
             && range.len() <= WINDOW_BYTES / Dtype::Fp32.bytes();
@@ -52,6 +52,7 @@ impl Manager {
             Field::Moment(optimizer, _) => {
                 (access.field, self.progress.updates.get(&(optimizer, access.tensor)).copied())
             }
+            Field::Gradient => (access.field, self.gradients.sums[access.tensor].squared_norm.map(|_| 1)),
             _ => (self.shards.exact_weights(target.chunk), None),
         };
         let mut exchange = Exchange::default();

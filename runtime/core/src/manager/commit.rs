@@ -27,6 +27,7 @@ impl Manager {
                 | Request::EndIteration
                 | Request::Parked(_)
                 | Request::Leave
+                | Request::Delete(..)
                 | Request::Unsharded(..)
                 | Request::Stats,
             ) => !self.commits.held.is_empty(),

@@ -33,23 +33,29 @@ impl Manager {
 
     /// At a `Register`, to make room for the new model: frees those that no transaction has.
     pub(super) fn delete_uncommitted(&mut self, agreed: &Deletions) {
-        let prepared = self.retained.prepared.iter().map(|transaction| &transaction.metadata);
-        let transactions = Vec::from_iter(prepared.chain(self.retained.metadata()));
         let mut due = agreed.clone();
-        due.retain(|model, _| {
-            transactions.iter().all(|known| *model >= known.models.len() || known.deleted.contains_key(model))
-        });
+        due.retain(|&model, _| !self.is_in_transaction(model));
         self.delete(&due);
         self.free_deleted();
     }
 
     pub(super) fn free_deleted(&mut self) {
-        if std::mem::take(&mut self.models.has_buffers_to_free) {
-            let chunks = &self.shards.packing.chunks;
-            self.memory.free_where(&mut self.queue, |buffer| {
-                matches!(buffer, Buffer::State(chunk, ..) if chunks.get(chunk).is_some_and(|chunk| chunk.is_deleted))
-            });
+        for model in std::mem::take(&mut self.models.to_free) {
+            if self.is_in_transaction(model) {
+                self.models.to_free.push(model);
+            } else {
+                let chunks = &self.models.chunks[model];
+                let is_its = |buffer| matches!(buffer, Buffer::State(chunk, ..) if chunks.contains(&chunk));
+                self.memory.free_where(&mut self.queue, is_its);
+            }
         }
+    }
+
+    /// Whether the last commit has it, or one that is prepared.
+    fn is_in_transaction(&self, model: usize) -> bool {
+        let prepared = self.retained.prepared.iter().map(|transaction| &transaction.metadata);
+        let mut transactions = prepared.chain(self.retained.metadata());
+        transactions.any(|known| model < known.models.len() && !known.deleted.contains_key(&model))
     }
 
     /// Takes a model out of the metadata, the budget and the forecast.
@@ -66,6 +72,6 @@ impl Manager {
             .retain(|&(_, tensor), _| !chunks.contains(&shards.packing.tensors[tensor].chunk));
         shards.packing.chunks[chunks.clone()].iter_mut().for_each(|chunk| chunk.is_deleted = true);
         self.weights.forecast.forget(&chunks);
-        self.models.has_buffers_to_free = true;
+        self.models.to_free.push(model);
     }
 }

@@ -3,12 +3,12 @@
 use super::parts::trainer::{Meeting, Stage};
 use super::{Action, Manager, Then, Wait};
 use crate::order::{Attendance, Kind, Tally, Topic};
-use crate::{Answer, Buffer, Call, Error, IdSet, Parked, Started, TensorId, WINDOW_BYTES, Work};
+use crate::{Answer, Buffer, Call, Error, Field, IdSet, Parked, Started, TensorId, WINDOW_BYTES, Work};
 
 /// The tensors whose gradients a call is about.
 fn named_tensors(call: &Call) -> IdSet {
     match call {
-        Call::Clip { tensors, .. } => tensors.clone(),
+        Call::Clip { tensors, .. } | Call::Scale { tensors, .. } | Call::Inspect(tensors) => tensors.clone(),
         Call::Step(step) => step.tensors(),
         _ => IdSet::default(),
     }
@@ -28,10 +28,6 @@ impl Manager {
             self.check_all_attached()?;
             self.seal_loop_state(self.commits.next_step());
         }
-        let holdings = tensors
-            .iter()
-            .map(|tensor| self.gradients.contributions[tensor].declare(self.shards.rank))
-            .collect();
         let trace = matches!(call, Call::Step(_)).then(|| self.weights.forecast.digest());
         self.weights.loading = matches!(call, Call::Register(_) | Call::Write { .. } | Call::Share(_));
         let commits = matches!(call, Call::Step(_) | Call::Flush(_));
@@ -42,25 +38,37 @@ impl Manager {
         let compares = matches!(call, Call::Step(_) | Call::Exit);
         let unsharded =
             if compares { std::mem::take(&mut self.progress.unsharded) } else { Default::default() };
-        let topic = Topic::Call(call);
-        self.trainer.wait =
-            Some(Wait::Meeting(Meeting { topic: topic.clone(), started, stage: Stage::Attending }));
         let room_bytes =
             self.weights.room_bytes.take().map(|bytes| bytes.saturating_sub(self.gpu_bytes_to_come()));
-        self.bring(
-            topic,
-            Tally { holdings, trace, pushes, choice, unused, unsharded, room_bytes, ..Tally::default() },
-        )
+        let factor = if let Call::Scale { factor, .. } = call { factor } else { 1.0 };
+        let tally = Tally { factor, trace, pushes, choice, unused, unsharded, room_bytes, ..Tally::default() };
+        self.join(Meeting {
+            topic: Topic::Call(call),
+            started,
+            stage: Stage::Attending,
+            tally: Box::new(tally),
+        })
+    }
+
+    /// Waits in `meeting`, and tells the other ranks.
+    pub(super) fn join(&mut self, meeting: Meeting) -> Result<(), Error> {
+        let tensors =
+            if let Topic::Call(call) = &meeting.topic { named_tensors(call) } else { IdSet::default() };
+        let declare = |tensor: TensorId| self.gradients.contributions[tensor].declare(self.shards.rank);
+        let tally = Tally { holdings: tensors.iter().map(declare).collect(), ..*meeting.tally.clone() };
+        let topic = meeting.topic.clone();
+        self.trainer.wait = Some(Wait::Meeting(meeting));
+        self.bring(topic, tally)
     }
 
     fn is_sound(&self, call: &Call, tensors: &IdSet) -> bool {
         match call {
             Call::Register(_) | Call::Exit => true,
-            Call::Write { access, .. } => self.locate(access).is_some(),
+            Call::Write { access, .. } => access.field != Field::Gradient && self.locate(access).is_some(),
             Call::Share(bytes) => *bytes <= WINDOW_BYTES,
             Call::CreateTable(spec) => spec.is_sound(),
             Call::Flush(table) => self.tables.has(*table),
-            Call::Clip { .. } => !self.gradients.buffers.any_open(),
+            Call::Clip { .. } | Call::Scale { .. } | Call::Inspect(_) => !self.gradients.buffers.any_open(),
             Call::Step(step) => {
                 let in_groups: usize = step.groups.iter().map(|group| group.tensors.len()).sum();
                 in_groups == tensors.len() && !self.gradients.buffers.any_open()
@@ -77,6 +85,9 @@ impl Manager {
     }
 
     pub(super) fn meet(&mut self, tally: &Tally) -> Result<(), Error> {
+        if let Some(tensors) = &tally.inspected {
+            return self.interrupt(tensors);
+        }
         let Some(Wait::Meeting(Meeting { topic: Topic::Call(call), stage, .. })) = &mut self.trainer.wait
         else {
             return Err(Error::BadMessage("a meeting that was not attended"));
@@ -115,10 +126,15 @@ impl Manager {
                     self.gradients.buffers.end_step(self.weights.in_step);
                 }
                 let held = self.measure(&named_tensors(&call), &tally.holdings, is_step)?;
+                if let Call::Scale { .. } = call {
+                    held.iter().for_each(|&tensor| self.gradients.sums[tensor].factor *= tally.factor);
+                }
                 if let Some(Wait::Meeting(meeting)) = &mut self.trainer.wait {
                     meeting.stage = Stage::Summing(held);
                 }
             }
+            (Stage::Summing(_), Call::Scale { .. }) => self.answer(Answer::Done),
+            (Stage::Summing(held), Call::Inspect(_)) => self.finish_inspection(&held, tally)?,
             (Stage::Summing(held), Call::Clip { max_norm, .. }) => self.clip(&held, max_norm, tally.sum),
             (Stage::Summing(held), Call::Step(step)) => self.prepare_step(&step, &held, tally.sum)?,
             _ => return Err(Error::BadMessage("a meeting that is already over")),
@@ -138,6 +154,10 @@ impl Manager {
             self.gradients.sums[tensor].squared_norm.is_some_and(|norm| !norm.is_finite())
         };
         let non_finite = held.iter().copied().find(is_not_finite);
+        if let Some(Call::Inspect(_) | Call::Scale { .. }) = self.trainer.call() {
+            let squared_norms = self.own_squared_norms(held);
+            return self.bring(Topic::Norms, Tally { squared_norms, non_finite, ..Tally::default() });
+        }
         let sum = self.own_squared_norm(&held.clone());
         self.bring(Topic::Sum, Tally { sum, non_finite, ..Tally::default() })
     }
@@ -153,7 +173,7 @@ impl Manager {
 
     /// Fails if a rank is blocked in a collective that this one has yet to start, while this one waits for it here.
     pub(super) fn check_for_deadlock(&self) -> Result<(), Error> {
-        let Some(Wait::Meeting(Meeting { topic, started, stage: Stage::Attending })) = &self.trainer.wait
+        let Some(Wait::Meeting(Meeting { topic, started, stage: Stage::Attending, .. })) = &self.trainer.wait
         else {
             return Ok(());
         };

@@ -10,6 +10,7 @@ mod deletion;
 mod events;
 mod gather;
 mod history;
+mod inspect;
 mod meet;
 mod nccl;
 mod parts;

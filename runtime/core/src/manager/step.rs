@@ -35,6 +35,7 @@ impl Manager {
                 )));
             }
             self.gradients.sums[tensor].settle(holding);
+            self.gradients.contributions[tensor].settle();
             if !holding.is_held() {
                 continue;
             }
@@ -186,7 +187,7 @@ impl Manager {
     }
 
     /// Turns a sum of scaled gradients into the mean of unscaled ones.
-    fn mean_factor(&self) -> f32 {
+    pub(super) fn mean_factor(&self) -> f32 {
         let replicas = if self.shards.config.has_gpu { self.shards.replicas.len() } else { 1 };
         1.0 / ((replicas * self.shards.group.len()) as f32 * self.progress.loss_scale.value)
     }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::update::gradients::Holding;
-use crate::{Batch, Call, Choice, Deleted, Error, Rank, Step, TensorId};
+use crate::{Batch, Call, Choice, Deleted, Error, IdSet, Rank, Step, TensorId};
 
 const EQUALLY_OFTEN: &str = "every rank must make these calls equally often and in the same order";
 
@@ -18,6 +18,8 @@ pub(crate) enum Topic {
     Call(Call),
     /// To add up the squared norm of the gradients, which is the second half of a clip or a step.
     Sum,
+    /// The same for each gradient apart, within a slice.
+    Norms,
 }
 
 impl Topic {
@@ -31,8 +33,28 @@ impl Topic {
             Self::Call(Call::CreateTable(_)) => "is creating a shardkeep.History",
             Self::Call(Call::Flush(_)) => "is in History.flush()",
             Self::Call(Call::Exit) => "has finished",
-            Self::Sum => "is measuring gradients",
+            Self::Call(Call::Inspect(_)) => "is reading a .grad",
+            Self::Call(Call::Scale { .. }) => "is scaling or clipping a .grad",
+            Self::Sum | Self::Norms => "is measuring gradients",
         }
+    }
+
+    /// Ranks work a factor out for themselves, so on unlike processors its last bits may differ.
+    fn agrees_with(&self, other: &Self) -> bool {
+        match (self, other) {
+            (
+                Self::Call(Call::Scale { tensors, factor: a }),
+                Self::Call(Call::Scale { tensors: theirs, factor: b }),
+            ) => {
+                tensors == theirs
+                    && (a.total_cmp(b).is_eq() || (a.is_nan() && b.is_nan()) || (a / b - 1.0).abs() < 1e-5)
+            }
+            _ => self == other,
+        }
+    }
+
+    fn inspected(&self) -> Option<&IdSet> {
+        if let Self::Call(Call::Inspect(tensors)) = self { Some(tensors) } else { None }
     }
 
     /// Slices hold different models, so they load them apart.
@@ -60,6 +82,12 @@ pub(crate) struct Tally {
     pub non_finite: Option<TensorId>,
     /// The least that any rank has to spare of its GPU, if they have all measured it.
     pub room_bytes: Option<usize>,
+    /// That of a [`Call::Scale`].
+    pub factor: f32,
+    /// If only some ranks inspect gradients: all those that any does. The rest of the tally is then void.
+    pub inspected: Option<IdSet>,
+    /// One for each gradient of an inspection.
+    pub squared_norms: Vec<f64>,
     pub sum: f64,
 }
 
@@ -76,7 +104,15 @@ pub(crate) struct Attendance {
 
 impl Attendance {
     pub fn merge(mut self, other: Self) -> Result<Self, Error> {
-        if self.topic != other.topic {
+        let are_alike = self.topic.agrees_with(&other.topic);
+        let is_uneven = !are_alike || self.tally.inspected.is_some() || other.tally.inspected.is_some();
+        if is_uneven && let Some(first) = self.topic.inspected().or(other.topic.inspected()) {
+            let mut tensors = first.clone();
+            other.topic.inspected().inspect(|theirs| tensors.merge(theirs));
+            let tally = Tally { inspected: Some(tensors.clone()), ..Tally::default() };
+            return Ok(Self { topic: Topic::Call(Call::Inspect(tensors)), tally, ..self });
+        }
+        if !are_alike {
             return Err(self.difference(&other));
         }
         let (ours, theirs) = (&mut self.tally, other.tally);
@@ -99,6 +135,8 @@ impl Attendance {
         ours.pushes.extend(theirs.pushes);
         ours.choice = ours.choice.into_iter().chain(theirs.choice).min();
         ours.room_bytes = ours.room_bytes.min(theirs.room_bytes);
+        ours.factor = ours.factor.min(theirs.factor);
+        ours.squared_norms.iter_mut().zip(&theirs.squared_norms).for_each(|(ours, theirs)| *ours += theirs);
         ours.sum += theirs.sum;
         Ok(self)
     }
@@ -136,6 +174,12 @@ impl Attendance {
                 } else {
                     format!("clip to different norms, {ours} and {theirs}")
                 }
+            }
+            (
+                Topic::Call(Call::Scale { factor: ours, .. }),
+                Topic::Call(Call::Scale { factor: theirs, .. }),
+            ) => {
+                format!("scale different gradients, or by different factors ({ours} and {theirs})")
             }
             (Topic::Call(Call::Write { .. }), Topic::Call(Call::Write { .. })) => {
                 "load different tensors".into()

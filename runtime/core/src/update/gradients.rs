@@ -59,13 +59,14 @@ impl Contribution {
         *self = Self { epoch: self.epoch.saturating_add(1), ..Self::default() };
     }
 
-    pub fn declare(&mut self, rank: Rank) -> Holding {
+    /// A meeting has taken in what it had offered.
+    pub fn settle(&mut self) {
+        self.grown = false;
+    }
+
+    pub fn declare(&self, rank: Rank) -> Holding {
         let stamp = (self.epoch, rank);
-        Holding {
-            newest: stamp,
-            oldest_held: self.held.then_some(stamp),
-            grown: std::mem::take(&mut self.grown),
-        }
+        Holding { newest: stamp, oldest_held: self.held.then_some(stamp), grown: self.grown }
     }
 }
 

@@ -4,7 +4,7 @@ import math
 import threading
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
@@ -17,7 +17,7 @@ from .._runtime.lifetime import Registration
 from .._runtime.memory import Stored
 from .._runtime.watchdog import started
 from .._session import session
-from .._torch import OpOverload, aten
+from .grad import Gradient
 from .weight import Weight
 
 _Rows = list[tuple[torch.Tensor, torch.Tensor]]
@@ -62,6 +62,11 @@ class ShardedParameter(Weight, _torch.CountsAsParameter):
     """Its type before `shard`."""
     _is_held = False
     """Whether this rank has sent a gradient that still counts."""
+    _generation = 0
+    """Rises when a `Gradient` that the script has kept no longer means this one."""
+    _consumed_in = -1
+    """`Backwards.count` at its last step."""
+    _was_read_alone = False
     _is_stepping = False
     """Whether the optimizer's own code is running, which must find no gradient."""
     _optimizers: frozenset[int] = frozenset()
@@ -88,18 +93,43 @@ class ShardedParameter(Weight, _torch.CountsAsParameter):
         # `zero_grad()` must act alike on all of them.
         is_left = self._stored.id in session[Backwards].present and not self._is_stepping
         is_set = is_left or self._may_have_gradient() or self._spent_by is not None
-        return Placeholder.of(self) if is_set else None
+        return Gradient.of(self) if is_set else None
 
     @grad.setter
     def grad(self, value: torch.Tensor | None) -> None:
         if value is None:
-            self._discard()
-        elif not (isinstance(value, Placeholder) and value.parameter is self):
-            _refuse_use(self, "assigning to it")
+            del self.grad
+        elif value.shape != self.shape:
+            raise Error(f"{self._stored.name} has the shape {list(self.shape)}, and its gradient must too")
+        elif not (isinstance(value, Gradient) and value._is_all_of(self)):
+            self._replace_gradient(value.detach().to_dense().to(torch.float32, copy=True))
+            self._generation += 1
 
     @grad.deleter
     def grad(self) -> None:
         self._discard()
+        self._generation += 1
+
+    def _replace_gradient(self, value: torch.Tensor) -> None:
+        """`value` becomes this rank's share, so the mean is `value` if every rank has the same."""
+        _refuse_in_backward(self._stored.name)
+        self._discard()
+        _report_discards()
+        with session[Backwards].lock:
+            _send(self, value.to(device()) * session.client.clock()[2], [])
+            session.client.flush()
+        self._cleared_at = -1
+
+    def _prepare_gradient(self, generation: int) -> None:
+        backwards, tensor = session[Backwards], self._stored.id
+        _refuse_in_backward(self._stored.name)
+        is_left = tensor in backwards.present and not (self._is_held or tensor in backwards.zeroed)
+        if generation != self._generation or (is_left and self._consumed_in == backwards.count):
+            raise Error(
+                f"this gradient of {self._stored.name} is gone, since step() or zero_grad() has been called; "
+                "use it before that, or keep a clone() of it"
+            )
+        _report_discards()
 
     def _may_have_gradient(self) -> bool:
         return self._cleared_at < session[Backwards].occasions and (
@@ -122,6 +152,7 @@ class ShardedParameter(Weight, _torch.CountsAsParameter):
 
     def _clear(self) -> None:
         self._cleared_at, self._is_held, self._spent_by = session[Backwards].occasions, False, None
+        self._was_read_alone = False
         session[Backwards].zeroed.discard(self._stored.id)
 
     def _add_rows(self, accumulator: Any, indices: torch.Tensor, rows: torch.Tensor) -> None:
@@ -143,60 +174,12 @@ class ShardedParameter(Weight, _torch.CountsAsParameter):
         return torch.nn.Parameter(value.to(self.device), self.requires_grad or self._awaits_optimizer)
 
 
-class Placeholder(_torch.Wrapper):
-    """A gradient that is summed in the sidecars. It can be zeroed, and any other use raises."""
-
-    parameter: ShardedParameter
-
-    @classmethod
-    def of(cls, parameter: ShardedParameter) -> "Placeholder":
-        placeholder = cls.without_memory(
-            parameter.shape, parameter.stride(), dtype=parameter.dtype, device=parameter.device
+def _refuse_in_backward(name: str) -> None:
+    if _torch.is_in_backward():
+        raise Error(
+            f"the gradient of {name} is summed over the ranks only when backward() has ended; use .grad "
+            "after that, or see this rank's share with register_hook()"
         )
-        placeholder.parameter = parameter
-        return placeholder
-
-    @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, op: OpOverload, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        operands = _torch.tree_leaves((args, kwargs))
-        placeholders = [operand for operand in operands if isinstance(operand, Placeholder)]
-        if op is aten.detach.default:
-            return cls.of(args[0].parameter)
-        if op is _torch.CAN_ASSIGN_DATA:
-            return True
-        if op is _torch.UNSCALE:
-            raise Error(
-                "GradScaler cannot unscale gradients that are summed in the sidecars; remove it and call "
-                "shardkeep.backward(loss), which scales the loss if the job's precision is fp16"
-            )
-        if op not in (aten.zero_.default, _torch.ZERO_EACH):
-            _refuse_use(placeholders[0].parameter, str(op))
-        for operand in operands:
-            if isinstance(operand, Placeholder):
-                operand.parameter._zero()
-            elif operand is not None:
-                operand.zero_()
-        return args[0] if op is aten.zero_.default else None
-
-    @property
-    def data(self) -> torch.Tensor:
-        return self
-
-    @data.setter
-    def data(self, value: torch.Tensor) -> None:
-        self.parameter.grad = value
-
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return f"Placeholder(the gradient of {self.parameter._stored.name})"
-
-
-def _refuse_use(parameter: ShardedParameter, what: str) -> NoReturn:
-    raise Error(
-        f"the gradient of {parameter._stored.name} is summed in the sidecars, so {what} cannot be done on "
-        ".grad; clip or measure with shardkeep.clip_grad_norm_(), or see this rank's share with a hook"
-    )
 
 
 def intercept(parameter: ShardedParameter) -> None:
@@ -220,6 +203,11 @@ def _take(parameter: ShardedParameter, gradient: torch.Tensor) -> None:
         raise Error(
             "under fp16 small gradients would round to zero; call shardkeep.backward(loss) instead, with no "
             "GradScaler"
+        )
+    if parameter._was_read_alone:
+        raise Error(
+            f"this rank read the gradient of {parameter._stored.name} alone, and so saw the other ranks' "
+            "later backward passes in it; read it on every rank, or after the last backward pass of a step"
         )
     with session[Backwards].lock:
         _refuse_overlap(parameter._stored)
@@ -300,6 +288,7 @@ def consume(parameters: list[ShardedParameter]) -> None:
     """Notes that a step has used up their gradients and changed their values."""
     for parameter in parameters:
         parameter._clear()
+        parameter._generation, parameter._consumed_in = parameter._generation + 1, session[Backwards].count
         parameter._is_stepping = parameter._stored.lifetime.registration.has_changed = True
     # So that autograd refuses a graph that saved the old values. Frozen weights have not changed.
     torch.autograd.graph.increment_version([p for p in parameters if p.requires_grad])

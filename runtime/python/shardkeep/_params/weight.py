@@ -19,17 +19,13 @@ from .._runtime.fences import fenced_stream
 from .._runtime.memory import Stored
 from .._session import session
 from .._torch import OpOverload, aten
-from . import embedding, lost_writes
+from . import embedding, lost_writes, views
 
 W = TypeVar("W", bound="Weight")
 
 
-class Weight(_torch.Wrapper):
+class Weight(views.View):
     """A sharded parameter, or a view of one."""
-
-    _stored: Stored
-    _layout: torch.Tensor
-    """A meta tensor that says which elements of the parameter this is."""
 
     @classmethod
     def wrap(cls: type[W], stored: Stored, layout: torch.Tensor) -> W:
@@ -50,7 +46,8 @@ class Weight(_torch.Wrapper):
 
     @property
     def data(self) -> torch.Tensor:
-        return self.detach()
+        # Unlike `detach()`, it has a version of its own, so autograd does not notice an edit through it.
+        return _alias(self)
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
@@ -97,6 +94,11 @@ class Weight(_torch.Wrapper):
         return self._plain().__reduce_ex__(protocol)
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _alias(weight: Weight) -> Weight:
+    return Weight.wrap(weight._stored, weight._layout)
+
+
 _Handler = Callable[[OpOverload, tuple[Any, ...], dict[str, Any]], Any]
 
 
@@ -118,13 +120,10 @@ def _handler(op: OpOverload) -> _Handler:
         return _look_up
     if op is aten.embedding_renorm_.default:
         return _renormalize
-    if op in _UNDECLARED_VIEWS or op.is_view:
+    if views.is_view(op):
         return _view
     return _write_or_compute if _torch.schema(op).is_mutable else _compute
 
-
-# Their results share memory with their input, although their schemas do not say so.
-_UNDECLARED_VIEWS = (_torch.UNSAFE_VIEW, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
 
 # They update running statistics, although their schemas do not say so.
 _UNDECLARED_WRITES = (
@@ -224,17 +223,60 @@ def _chunk_of(weight: Weight) -> int:
 
 
 def _write_or_compute(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    for index, argument in enumerate(_torch.schema(op).arguments):
-        if argument.alias_info and argument.alias_info.is_write:
-            for weight in _weights([args[index] if index < len(args) else kwargs.get(argument.name)]):
-                _refuse_write(weight, str(op))
+    if targets := list(_weights(views.written(op, args, kwargs))):
+        return _edit(op, args, kwargs, targets)
     if op.overloadpacket is aten.set_:
         next(_weights(args)).data_ptr()
     return _compute(op, args, kwargs)
 
 
+def _edit(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], targets: list[Weight]) -> Any:
+    """Reads, edits and writes. An edit that changes nothing needs no other rank."""
+    for weight in _weights((*args, *kwargs.values())):
+        if views.changes_layout(op) or weight.dtype != weight._stored.layout.dtype:
+            _refuse_write(targets[0], str(op))
+    if all(weight._stored.is_restored for weight in targets) and session.is_replaying:
+        # The job has the result already, or a later one.
+        results = views.written(op, args, kwargs)[: len(_torch.schema(op).returns)]
+        return tuple(results) if len(results) > 1 else next(iter(results), None)
+    narrow = {w.dtype for w in targets if w._stored.is_trained or w._stored.is_narrowed} - {torch.float32}
+
+    def widen(value: torch.Tensor) -> torch.Tensor:
+        is_input = not isinstance(value, Weight) and not any(value is output for output in outputs)
+        return value.float() if is_input and value.dtype in narrow else value
+
+    def fetch(weight: Weight) -> torch.Tensor:
+        stored = weight._stored
+        if weight.dtype in narrow:
+            return memory.read(stored, torch.float32)[0].to(device())
+        return Weight.wrap(stored, stored.layout).clone()
+
+    outputs = _torch.tree_leaves(views.written(op, args, kwargs))
+    args, kwargs = _torch.tree_map_only(torch.Tensor, widen, (args, kwargs))
+    result, changed = views.run_on_copies(op, args, kwargs, Weight, fetch)
+    for weight, value in changed:
+        _refuse_repeated_rounding(weight._stored, value)
+    for weight, value in changed:
+        memory.write(weight._stored, value)
+        lost_writes.forget(weight._stored)
+    return result
+
+
+def _refuse_repeated_rounding(stored: Stored, value: torch.Tensor) -> None:
+    """One edit, such as a merge, is rounded as the weight itself was. A running average would stop moving."""
+    if stored.is_trained or not stored.is_narrowed or torch.equal(value.to(stored.layout.dtype), value):
+        return
+    step = session.client.clock()[0]
+    if stored.rounded_at not in (None, step):
+        raise Error(
+            f"{stored.name} is frozen and has no fp32 master, so edits at each step would round away in "
+            f"{session.identity.precision}; keep such an average in an unsharded copy, as AveragedModel does"
+        )
+    stored.rounded_at = step
+
+
 def _copy_into(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Copying into a whole parameter, as `load_state_dict` does, is the one write that is kept."""
+    """A copy into a whole parameter, as by `load_state_dict`, is a write even if it changes nothing here."""
     target, source = args[:2]
     if not (isinstance(target, Weight) and target._is_like(target._stored.layout)):
         return _write_or_compute(op, args, kwargs)
@@ -265,11 +307,7 @@ def exact(value: torch.Tensor) -> torch.Tensor:
 
 
 def _weights(values: Any) -> Iterator[Weight]:
-    for value in values:
-        if isinstance(value, Weight):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from _weights(value)
+    return views.among(values, Weight)
 
 
 def _refuse_write(weight: Weight, what: str) -> NoReturn:
@@ -289,9 +327,5 @@ def gathered(*parameters: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
     yield tensors
     for parameter, tensor in zip(parameters, tensors, strict=True):
         # Bytes are compared because a raw pointer leaves no other trace.
-        if tensor is not parameter and not torch.equal(_bytes(tensor), _bytes(parameter)):
+        if tensor is not parameter and not views.have_same_bits(tensor.detach(), parameter.detach().clone()):
             _refuse_write(cast(Weight, parameter), "a write or a step inside gathered()")
-
-
-def _bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().clone().view(torch.int32 if tensor.itemsize == 4 else torch.int16)

@@ -40,6 +40,8 @@ class Stored:
     is_narrowed: bool
     """Whether the job's precision has changed its type."""
     lifetime: Lifetime
+    rounded_at: int | None = None
+    """The step at which an edit was last rounded, for lack of a master."""
 
     def check_readable(self) -> None:
         if self.lifetime.registration.is_lost:
@@ -73,6 +75,16 @@ def read(stored: Stored, dtype: torch.dtype, moment: Moment | None = None) -> tu
         steps = session.client.read((stored.id, moment, start, start + len(piece)))
         bits.narrow(window, piece)
     return value, steps
+
+
+def read_gradient(stored: Stored) -> torch.Tensor | None:
+    """The sum of the ranks' gradients in fp32, unless it has changed since it was inspected."""
+    value = torch.empty_like(stored.layout, dtype=torch.float32, device="cpu")
+    is_whole = True
+    for start, piece, window in _pieces(_in_memory_order(value), torch.float32):
+        is_whole &= session.client.read_gradient(stored.id, start, start + len(piece))
+        piece.copy_(window)
+    return value if is_whole else None
 
 
 def write(stored: Stored, value: torch.Tensor, moment: Moment | None = None, steps: int = 0) -> None:

@@ -18,7 +18,8 @@ pub struct Models {
     pub deleted: Deletions,
     /// Those that this rank's trainer has let go of, and that are not deleted yet.
     pub unused: Deletions,
-    pub has_buffers_to_free: bool,
+    /// Deleted ones that still have their buffers.
+    pub to_free: Vec<usize>,
     /// How many of them the trainer has registered.
     pub attached: usize,
     /// Those of a checkpoint that it has yet to register.

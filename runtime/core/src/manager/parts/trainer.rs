@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::order::Topic;
+use crate::order::{Tally, Topic};
 use crate::{Call, ChunkId, Parked, Started, TensorId, Waits};
 
 /// What the trainer is blocked on.
@@ -41,6 +41,8 @@ pub struct Meeting {
     pub topic: Topic,
     pub started: Vec<Started>,
     pub stage: Stage,
+    /// What it has brought, but for its gradients.
+    pub tally: Box<Tally>,
 }
 
 #[derive(Debug)]
@@ -55,6 +57,8 @@ pub enum Stage {
 #[derive(Debug, Default)]
 pub struct Trainer {
     pub wait: Option<Wait>,
+    /// Its call, while it takes part in other ranks' inspection.
+    pub interrupted: Option<Meeting>,
     pub now: Duration,
     /// When it stops waiting for other ranks.
     pub alarm: Option<Duration>,

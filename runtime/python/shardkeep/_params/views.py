@@ -1,0 +1,81 @@
+"""Runs an operator on whole copies of values that are in the sidecars, and says which of them it changed."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+
+from .. import _torch
+from .._native import Error
+from .._runtime.memory import Stored
+from .._torch import OpOverload, aten
+
+# Their results share memory with their input, although their schemas do not say so.
+_UNDECLARED_VIEWS = (_torch.UNSAFE_VIEW, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
+
+
+class View(_torch.Wrapper):
+    """Some or all of the elements of a sharded parameter, or of its gradient."""
+
+    _stored: Stored
+    _layout: torch.Tensor
+    """A meta tensor that says which elements these are."""
+
+
+V = TypeVar("V", bound=View)
+
+
+def is_view(op: OpOverload) -> bool:
+    return op in _UNDECLARED_VIEWS or op.is_view
+
+
+def among(values: Any, kind: type[V]) -> Iterator[V]:
+    for value in values:
+        if isinstance(value, kind):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from among(value, kind)
+
+
+def written(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that the operator writes to."""
+    return [
+        args[index] if index < len(args) else kwargs.get(argument.name)
+        for index, argument in enumerate(_torch.schema(op).arguments)
+        if argument.alias_info and argument.alias_info.is_write
+    ]
+
+
+def changes_layout(op: OpOverload) -> bool:
+    return torch.Tag.inplace_view in op.tags
+
+
+def run_on_copies(
+    op: OpOverload, args: Any, kwargs: Any, kind: type[V], fetch: Callable[[V], torch.Tensor]
+) -> tuple[Any, list[tuple[V, torch.Tensor]]]:
+    """The result, and the new whole value behind each view that has changed. `fetch` gives the old one."""
+    wholes: dict[Stored, torch.Tensor] = {}
+    originals: dict[int, V] = {}
+
+    def real(view: V) -> torch.Tensor:
+        if view._stored not in wholes:
+            wholes[view._stored] = fetch(view)
+        layout = view._layout
+        tensor = wholes[view._stored].as_strided(layout.shape, layout.stride(), layout.storage_offset())
+        originals[id(tensor)] = view
+        return tensor
+
+    real_args, real_kwargs = _torch.tree_map_only(kind, real, (args, kwargs))
+    targets = {view._stored: view for view in among(written(op, args, kwargs), kind)}
+    before = {stored: wholes[stored].clone() for stored in targets}
+    result = op(*real_args, **real_kwargs)
+    for tensor in _torch.tree_leaves((real_args, real_kwargs)):
+        if (view := originals.get(id(tensor))) is not None and tensor.shape != view.shape:
+            raise Error(f"{op} would change the shape of {view._stored.name}, which is sharded")
+    changed = [(view, wholes[s]) for s, view in targets.items() if not have_same_bits(wholes[s], before[s])]
+    return _torch.tree_map_only(torch.Tensor, lambda x: originals.get(id(x), x), result), changed
+
+
+def have_same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
+    words = torch.int32 if one.itemsize == 4 else torch.int16
+    return torch.equal(one.view(words), other.view(words))

@@ -1,0 +1,99 @@
+"""Weights that are edited in place."""
+
+import copy
+
+import peft
+import pytest
+import torch
+from jobs import BF16, HYBRID, TWO, on
+from torch import nn
+from torch.testing import assert_close
+from twins import WIDTH, Twins, adamw, batch, mlp, regress
+
+import shardkeep
+
+
+def assign_to_part(model):
+    model[0][0].weight[2:4, ::2] = model[1][0].weight[:2, :8]
+    model[0][0].bias.data[torch.tensor([1, 5])] = torch.tensor([3.0, 4.0])
+
+
+def add_to_data(model):
+    model[0][0].weight.data += 0.5 * model[1][0].weight.t()
+
+
+EDITS = {
+    "clamp": lambda model: [p.clamp_(-0.1, 0.1) for p in model.parameters()],
+    "mask": lambda model: model[0][0].weight.data.masked_fill_(torch.eye(WIDTH).bool(), 0),
+    "view": lambda model: model[0][0].weight.t()[1].zero_(),
+    "part": assign_to_part,
+    "add-to-data": add_to_data,
+    "out": lambda model: torch.mul(model[1][0].weight, 2, out=model[0][0].weight),
+    "foreach": lambda model: torch._foreach_lerp_([*model[0].parameters()], [*model[1].parameters()], 0.25),
+    "init": lambda model: nn.init.normal_(model[0][0].weight, generator=torch.Generator().manual_seed(0)),
+}
+
+
+@on(TWO, BF16)
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edit_acts_on_the_master_weights(job, edit):
+    twins = Twins(lambda: mlp(2))
+    with torch.no_grad():
+        for model in (twins.model, twins.plain):
+            EDITS[edit](model)
+    # An operator on its own reads the working weights, as the product in this edit does.
+    assert_close(
+        twins.model.state_dict(), twins.plain.state_dict(), rtol=0, atol=1e-3 if edit == "add-to-data" else 0
+    )
+    if job is TWO:
+        twins.train(steps=1)
+
+
+@on(TWO, HYBRID)
+def test_a_clamp_in_forward_needs_other_ranks_only_if_it_changes_something(job):
+    def work(model, rank, step):
+        first = model(batch())
+        model[1][0].weight.data.clamp_(-0.2, 0.2)
+        for _ in range(rank):
+            model[1][0].weight.data.clamp_(-120, 120)
+        (first + model(batch())).square().mean().backward()
+
+    twins = Twins(lambda: mlp(2))
+    for _ in range(3):
+        for model in (twins.model, twins.plain):
+            model[1][0].weight.data.clamp_(-0.2, 0.2)
+        twins.train(work, steps=1)
+
+
+@on(TWO)
+def test_lora_adapters_merge_and_unmerge(job):
+    config = peft.LoraConfig(r=2, target_modules=["0.0", "1.0"], init_lora_weights=False)
+    twins = Twins(lambda: peft.get_peft_model(mlp(2), copy.deepcopy(config))).train(steps=1)
+    for model in (twins.model, twins.plain):
+        model.merge_adapter()
+        model.unmerge_adapter()
+    twins.train(steps=1)
+    assert_close(twins.model.merge_and_unload().state_dict(), twins.plain.merge_and_unload().state_dict())
+
+
+@on(TWO, BF16)
+def test_a_sharded_average_follows_its_model_or_is_refused_where_it_would_round_away(job):
+    def update(average, model):
+        for ours, theirs in zip(average.parameters(), model.parameters(), strict=True):
+            ours.data.lerp_(theirs.data, 0.001)
+
+    model = mlp(1)
+    optimizer = adamw(model)
+    shardkeep.shard(model, optimizer)
+    average, expected = shardkeep.shard(copy.deepcopy(model)), copy.deepcopy(model)
+    for step in range(2):
+        regress(model)
+        optimizer.step()
+        update(expected, copy.deepcopy(model))
+        if job is BF16 and step:
+            with pytest.raises(shardkeep.Error, match="would round away in bf16"):
+                update(average, model)
+        else:
+            update(average, model)
+    if job is TWO:
+        assert_close(average.state_dict(), expected.state_dict(), rtol=0, atol=0)
