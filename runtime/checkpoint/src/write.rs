@@ -45,8 +45,8 @@ impl Upload {
         }
 
         let tensor = |Piece { array, start, region }: &Piece| {
-            let is_table = matches!(region.buffer, Buffer::Table(..));
-            let dtype = if is_table { safetensors::Dtype::U16 } else { safetensors_dtype(region.dtype) };
+            let is_words = matches!(region.buffer, Buffer::Table(..) | Buffer::Blob(_));
+            let dtype = if is_words { safetensors::Dtype::U16 } else { safetensors_dtype(region.dtype) };
             (format!("{array}@{start}"), dtype, vec![region.range.len()])
         };
         let header = header::write(pieces.iter().map(tensor), 8)?;

@@ -93,7 +93,7 @@ fn describe(request: &Request) -> Span {
         Request::Open(chunk) => ("gradient buffer", Some(*chunk)),
         Request::AwaitReduces => ("gradient buffer", None),
         Request::Meet(Call::Clip { .. }, _) => ("clip", None),
-        Request::Meet(Call::Step(_), _) => ("step", None),
+        Request::Meet(Call::Step(_) | Call::BeginStep { .. }, _) | Request::Custom(_) => ("step", None),
         Request::Meet(..) => ("meeting", None),
         Request::Read(_) => ("read", None),
         Request::AwaitPull(_) => ("pull", None),

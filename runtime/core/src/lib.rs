@@ -52,6 +52,7 @@ pub use recovery::contents::{Contents, Piece, SavedModel, SavedTensor, Snapshot}
 pub use recovery::{LoopState, Metadata, Note, Placement, Plan, Report, Retained, Serial, Transfer};
 pub use request::{Access, Answer, Call, ChunkStats, Clock, MeanGradient, Parked, Request, Started, Stats, Waits};
 pub use set::IdSet;
+pub use update::custom::CustomIo;
 pub use update::optimizer::{Adam, Group, Rule, Sgd, Step};
 pub use work::Work;
 pub use work::collective::{CollectiveOp, Pattern};

@@ -6,7 +6,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Batch, ChunkId, Deleted, Field, IdSet, Manifest, Note, Place, Position, Rank, Step, TableId, TableLayout,
+    Batch, ChunkId, CustomIo, Deleted, Field, IdSet, Manifest, Note, OptimizerId, Place, Position, Rank, Step, TableId, TableLayout,
     TableSpec, TensorId,
 };
 
@@ -53,6 +53,18 @@ pub enum Call {
         /// By how much.
         factor: f32,
     },
+    /// Makes gradients final, for trainers that compute a step themselves. Answered by [`Answer::Gradients`], with
+    /// no norms, and with no gradients if the step is going to be skipped.
+    BeginStep {
+        /// Whose step.
+        optimizer: OptimizerId,
+        /// Its parameters.
+        tensors: IdSet,
+        /// Its settings, which ranks must agree on, a line for each.
+        settings: String,
+    },
+    /// Puts the drafts of [`CustomIo::WriteState`] into effect, outside a step.
+    Install,
     /// Updates weights, consumes their gradients and commits pushes, with the loop state as noted so far.
     /// Answered by [`Answer::Stepped`].
     Step(Step),
@@ -103,6 +115,8 @@ pub enum Request {
     Discard(IdSet),
     /// Fills the window. Answered by [`Answer::Read`].
     Read(Access),
+    /// A write is answered by [`Answer::Done`], and a read by [`Answer::Read`] with the blob's size.
+    Custom(CustomIo),
     /// Starts to fill in the rows of a batch in [`SLOTS`].
     Pull(Batch),
     /// Waits for the pull at this offset. Answered by [`Answer::Done`].

@@ -8,7 +8,7 @@ use pyo3::sync::MutexExt;
 use serde::de::DeserializeOwned;
 use shardkeep_client::{Interruption, unexpected};
 use shardkeep_core::{
-    Access, Answer, Batch, Call, ChunkId, Clock, Deleted, Field, OptimizerId, Parked, Place, Request, SlabId,
+    Access, Answer, Batch, Call, ChunkId, Clock, CustomIo, Deleted, Field, OptimizerId, Parked, Place, Request, SlabId,
     Started, TableId, TableLayout, TableSpec, TensorId,
 };
 use shardkeep_device::cuda::{Memory, StreamHandle};
@@ -175,12 +175,47 @@ impl Client {
         tensors: Vec<TensorId>,
         started: Collectives,
     ) -> PyResult<(Vec<Mean>, bool)> {
-        match self.meet(py, Call::Inspect(tensors.into_iter().collect()), started)? {
-            Answer::Gradients { held, is_alone } => {
-                Ok((held.iter().map(|mean| (mean.tensor, mean.norm, mean.factor)).collect(), is_alone))
-            }
+        means(self.meet(py, Call::Inspect(tensors.into_iter().collect()), started)?)
+    }
+
+    /// Returns the same, with no norms.
+    fn begin_step(
+        &self,
+        py: Python<'_>,
+        optimizer: OptimizerId,
+        tensors: Vec<TensorId>,
+        settings: String,
+        started: Collectives,
+    ) -> PyResult<(Vec<Mean>, bool)> {
+        let tensors = tensors.into_iter().collect();
+        means(self.meet(py, Call::BeginStep { optimizer, tensors, settings }, started)?)
+    }
+
+    /// Fills the window with a custom optimizer's state, from the byte `start` on, and returns the state's size.
+    fn read_state(&self, py: Python<'_>, optimizer: OptimizerId, tensor: TensorId, start: usize) -> PyResult<u64> {
+        match self.ask(py, Request::Custom(CustomIo::ReadState(optimizer, tensor, start)))? {
+            Answer::Read(bytes) => Ok(bytes),
             other => Err(raise(unexpected(&other))),
         }
+    }
+
+    fn draft_state(
+        &self,
+        py: Python<'_>,
+        optimizer: OptimizerId,
+        tensor: TensorId,
+        start: usize,
+        bytes: usize,
+    ) -> PyResult<()> {
+        self.ask(py, Request::Custom(CustomIo::WriteState { optimizer, tensor, start, bytes })).map(drop)
+    }
+
+    fn draft_weights(&self, py: Python<'_>, tensor: TensorId, start: usize, end: usize) -> PyResult<()> {
+        self.ask(py, Request::Custom(CustomIo::WriteWeights(tensor, start..end))).map(drop)
+    }
+
+    fn install(&self, py: Python<'_>, started: Collectives) -> PyResult<()> {
+        self.meet(py, Call::Install, started).map(drop)
     }
 
     /// Fills the window with elements of a sum of gradients, and says whether that is as it was inspected.
@@ -330,6 +365,15 @@ impl Client {
 /// Waits without the GIL, and wakes for Ctrl-C.
 fn wait(attempt: &mut (dyn FnMut() -> bool + Send)) -> Result<(), Interruption> {
     Python::attach(|py| if py.detach(attempt) { Ok(()) } else { Ok(py.check_signals()?) })
+}
+
+fn means(answer: Answer) -> PyResult<(Vec<Mean>, bool)> {
+    match answer {
+        Answer::Gradients { held, is_alone } => {
+            Ok((held.iter().map(|mean| (mean.tensor, mean.norm, mean.factor)).collect(), is_alone))
+        }
+        other => Err(raise(unexpected(&other))),
+    }
 }
 
 fn address(place: Place) -> Address {

@@ -163,7 +163,7 @@ impl<D: Device> Trainer<D> {
             let (lr, momentum) = (LR.into(), MOMENTUM.into());
             let sgd =
                 Sgd { lr, momentum, dampening: 0.0, weight_decay: 0.0, nesterov: false, maximize: false };
-            let groups = vec![Group { tensors: (0..self.sizes.len()).collect(), rule: Rule::Sgd(sgd) }];
+            let groups = vec![Group { tensors: (0..self.sizes.len()).collect(), rule: Some(Rule::Sgd(sgd)) }];
             self.client.note(b"trained").unwrap();
             self.client
                 .meet(Call::Step(Step { optimizer: 0, groups, opens_iteration: true }), Vec::new())

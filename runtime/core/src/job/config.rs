@@ -139,7 +139,7 @@ impl Config {
         let (least_offload, otherwise) = match buffer {
             Buffer::State(_, Field::Master | Field::Moment(..), _) => (Offload::Optimizer, device),
             Buffer::State(_, Field::Working | Field::Gradient, _) => (Offload::Everything, device),
-            Buffer::Table(..) | Buffer::Old(_) => (Offload::Optimizer, Tier::Host),
+            Buffer::Table(..) | Buffer::Blob(_) | Buffer::Old(_) => (Offload::Optimizer, Tier::Host),
             Buffer::Slab(..=PUSHES) | Buffer::Staged | Buffer::OldRows(_) | Buffer::Scratch => {
                 return Tier::Host;
             }

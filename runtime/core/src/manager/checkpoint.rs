@@ -6,9 +6,10 @@ use std::ops::Range;
 use super::{Action, Manager, Then};
 use crate::layout::packing::overlap;
 use crate::layout::table::{WORD, words};
-use crate::recovery::contents::{SavedMoments, SavedTable};
+use crate::recovery::contents::{SavedMoments, SavedState, SavedTable};
+use crate::update::custom::Blob;
 use crate::{
-    Buffer, Contents, Dtype, Error, Field, Manifest, Member, Metadata, Piece, Role, SavedModel, SavedTensor,
+    Buffer, Contents, Dtype, Error, Field, Manifest, Member, Metadata, OptimizerId, Piece, Role, SavedModel, SavedTensor,
     Snapshot, TableId, TableSpec, TensorId, TensorSpec, Work,
 };
 
@@ -40,11 +41,18 @@ impl Manager {
             let moments = (0..2).take_while(exists).count();
             optimizers.entry(tensor).or_default().push(SavedMoments { optimizer, moments, steps });
         }
+        let mut blobs: BTreeMap<TensorId, Vec<(OptimizerId, Blob)>> = BTreeMap::new();
+        for (&(optimizer, tensor), &blob) in &metadata.blobs {
+            blobs.entry(tensor).or_default().push((optimizer, blob));
+        }
         let (mut models, mut pieces, mut ids) = (Vec::new(), Vec::new(), 0..);
         for (model, manifest) in metadata.models.iter().enumerate() {
             let (mut tensors, deleted) = (Vec::new(), metadata.deleted.get(&model).copied());
             let specs = manifest.tensors.iter().zip(&mut ids);
             for (TensorSpec { name, shape, strides, .. }, id) in specs.filter(|_| deleted.is_none()) {
+                let blobs = blobs.remove(&id).unwrap_or_default();
+                let own = blobs.iter().filter(|(_, blob)| blob.member == self.shards.member);
+                pieces.extend(own.map(|&(optimizer, blob)| blob_piece(model, name, optimizer, blob)));
                 let saved = SavedTensor {
                     name: name.clone(),
                     shape: shape.clone(),
@@ -53,6 +61,7 @@ impl Manager {
                         .fields
                         .contains(&(self.shards.packing.tensors[id].chunk, Field::Master)),
                     optimizers: optimizers.remove(&id).unwrap_or_default(),
+                    states: blobs.iter().map(|&(optimizer, blob)| SavedState { optimizer, bytes: blob.bytes }).collect(),
                 };
                 let weights = if saved.has_master { Field::Master } else { Field::Working };
                 pieces.extend(self.pieces(model, id, &saved, weights, self.shards.member));
@@ -117,6 +126,14 @@ impl Manager {
         }
         let (mut pieces, mut casts) = (Vec::new(), Vec::new());
         for (id, tensor) in ids.zip(tensors) {
+            for &SavedState { optimizer, bytes } in &tensor.states {
+                let member = self.custom.emptiest(self.shards.group.len());
+                let blob = Blob { number: self.custom.take_number(), member, bytes };
+                self.custom.blobs.insert((optimizer, id), blob);
+                self.provide_blob(blob);
+                let is_kept = self.shards.parts.contains(&member);
+                pieces.extend(is_kept.then(|| blob_piece(model, &tensor.name, optimizer, blob)));
+            }
             let (chunk, range) =
                 (self.shards.packing.tensors[id].chunk, &self.shards.packing.tensors[id].range);
             let weights = self.shards.exact_weights(chunk);
@@ -174,6 +191,10 @@ impl Manager {
             region: words(Buffer::Table(table, member), 0..bytes),
         })
     }
+}
+
+fn blob_piece(model: usize, tensor: &str, optimizer: OptimizerId, blob: Blob) -> Piece {
+    Piece { array: Contents::state_array(model, tensor, optimizer), start: 0, region: blob.region(0..blob.bytes) }
 }
 
 /// The saved tensor of each of the manifest's, by name.

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::{Action, Event, Manager};
 use crate::order::Kind;
 use crate::recovery::{Transaction, is_step};
-use crate::{Buffer, Call, Error, Field, IdSet, Metadata, Request, Serial, Work};
+use crate::{Access, Buffer, Call, CustomIo, Error, Field, Metadata, Request, Serial, TensorId, Work};
 
 /// How long a trainer that has ended its iteration waits for the others to. They may be waiting for it.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -31,7 +31,7 @@ impl Manager {
                 | Request::Unsharded(..)
                 | Request::Stats,
             ) => !self.commits.held.is_empty(),
-            Event::Request(Request::Meet(call, _)) if self.can_join(call) => !self.commits.held.is_empty(),
+            Event::Request(request) if self.can_join(request) => !self.commits.held.is_empty(),
             Event::Request(_) | Event::Exited => true,
             _ => false,
         };
@@ -39,19 +39,32 @@ impl Manager {
     }
 
     /// Optimizers that step one after the other commit together, so that no crash can come between them.
-    fn can_join(&self, call: &Call) -> bool {
-        let is_apart = |tensors: &IdSet| tensors.iter().all(|tensor| !self.commits.stepped.contains(&tensor));
+    fn can_join(&self, request: &Request) -> bool {
+        let is_unstepped = |tensor: TensorId| !self.commits.stepped.contains(&tensor);
         is_step(self.commits.serial)
-            && match call {
-                Call::Clip { tensors, .. } => is_apart(tensors),
-                Call::Step(step) => is_apart(&step.tensors()),
+            && match request {
+                Request::Meet(Call::Step(step), _) => step.tensors().iter().all(is_unstepped),
+                Request::Meet(
+                    Call::Clip { tensors, .. }
+                    | Call::Inspect(tensors)
+                    | Call::Scale { tensors, .. }
+                    | Call::BeginStep { tensors, .. },
+                    _,
+                ) => tensors.iter().all(is_unstepped),
+                Request::Read(Access { tensor, .. })
+                | Request::Custom(
+                    CustomIo::ReadState(_, tensor, _)
+                    | CustomIo::WriteState { tensor, .. }
+                    | CustomIo::WriteWeights(tensor, _),
+                ) => is_unstepped(*tensor),
+                Request::Meet(Call::Share(_), _) => true,
                 _ => false,
             }
     }
 
     /// A write must not reach the state of an iteration that has ended, before that has committed.
     fn is_early_write(&self, event: &Event) -> bool {
-        matches!(event, Event::Request(Request::Meet(Call::Write { .. } | Call::Flush(_), _)))
+        matches!(event, Event::Request(Request::Meet(Call::Write { .. } | Call::Flush(_) | Call::Install, _)))
             && !self.retained.prepared.is_empty()
     }
 
@@ -92,6 +105,7 @@ impl Manager {
                 .copied()
                 .filter(|&(_, field)| field != Field::Gradient)
                 .collect(),
+            blobs: self.custom.blobs.clone(),
             updates: self.progress.updates.clone(),
             loss_scale: self.progress.loss_scale,
             clock: self.progress.clock,
@@ -153,8 +167,10 @@ impl Manager {
             self.commits.stepped.clear();
             self.memory.free_where(&mut self.queue, |buffer| match buffer {
                 Buffer::State(.., member) | Buffer::Table(_, member) => !self.shards.parts.contains(&member),
+                Buffer::Blob(_) => false,
                 _ => true,
             });
+            self.free_spent_blobs();
             self.free_deleted();
             std::mem::take(&mut self.commits.outdated)
                 .into_iter()

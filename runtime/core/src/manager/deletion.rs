@@ -70,6 +70,7 @@ impl Manager {
         self.progress
             .updates
             .retain(|&(_, tensor), _| !chunks.contains(&shards.packing.tensors[tensor].chunk));
+        self.custom.blobs.retain(|&(_, tensor), _| !chunks.contains(&shards.packing.tensors[tensor].chunk));
         shards.packing.chunks[chunks.clone()].iter_mut().for_each(|chunk| chunk.is_deleted = true);
         self.weights.forecast.forget(&chunks);
         self.models.to_free.push(model);

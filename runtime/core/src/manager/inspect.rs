@@ -29,18 +29,25 @@ impl Manager {
         held.iter().map(own).collect()
     }
 
+    fn reveal(&mut self, tensor: TensorId, squared_norm: f64) -> MeanGradient {
+        // A read tells from this whether the sum has changed since, even on a rank that keeps none of it.
+        self.gradients.sums[tensor].squared_norm.get_or_insert(0.0);
+        let factor = self.gradients.sums[tensor].factor * self.mean_factor();
+        MeanGradient { tensor, norm: squared_norm.sqrt() * f64::from(factor.abs()), factor }
+    }
+
+    /// Every rank of the job gets here with the same `squared_norm`.
+    pub(super) fn begin_step(&mut self, held: &[TensorId], squared_norm: f64) {
+        self.custom.drop_drafts();
+        self.custom.is_stepping = true;
+        let usable = held.iter().filter(|_| squared_norm.is_finite());
+        let held = usable.map(|&tensor| self.reveal(tensor, 0.0)).collect();
+        self.answer(Answer::Gradients { held, is_alone: false });
+    }
+
     pub(super) fn finish_inspection(&mut self, held: &[TensorId], tally: &Tally) -> Result<(), Error> {
-        let mut gradients = Vec::new();
-        for (&tensor, squared_norm) in held.iter().zip(&tally.squared_norms) {
-            let factor = self.gradients.sums[tensor].factor * self.mean_factor();
-            gradients.push(MeanGradient {
-                tensor,
-                norm: squared_norm.sqrt() * f64::from(factor.abs()),
-                factor,
-            });
-            // A read tells from this whether the sum has changed since, even on a rank that keeps none of it.
-            self.gradients.sums[tensor].squared_norm.get_or_insert(0.0);
-        }
+        let measured = held.iter().zip(&tally.squared_norms);
+        let gradients = measured.map(|(&tensor, &squared_norm)| self.reveal(tensor, squared_norm)).collect();
         match self.trainer.interrupted.take() {
             Some(meeting) if !matches!(meeting.topic, Topic::Call(Call::Inspect(_))) => self.join(meeting),
             interrupted => {

@@ -9,6 +9,7 @@ use crate::{Answer, Buffer, Call, Error, Field, IdSet, Parked, Started, TensorId
 fn named_tensors(call: &Call) -> IdSet {
     match call {
         Call::Clip { tensors, .. } | Call::Scale { tensors, .. } | Call::Inspect(tensors) => tensors.clone(),
+        Call::BeginStep { tensors, .. } => tensors.clone(),
         Call::Step(step) => step.tensors(),
         _ => IdSet::default(),
     }
@@ -63,12 +64,12 @@ impl Manager {
 
     fn is_sound(&self, call: &Call, tensors: &IdSet) -> bool {
         match call {
-            Call::Register(_) | Call::Exit => true,
+            Call::Register(_) | Call::Install | Call::Exit => true,
             Call::Write { access, .. } => access.field != Field::Gradient && self.locate(access).is_some(),
             Call::Share(bytes) => *bytes <= WINDOW_BYTES,
             Call::CreateTable(spec) => spec.is_sound(),
             Call::Flush(table) => self.tables.has(*table),
-            Call::Clip { .. } | Call::Scale { .. } | Call::Inspect(_) => !self.gradients.buffers.any_open(),
+            Call::Clip { .. } | Call::Scale { .. } | Call::Inspect(_) | Call::BeginStep { .. } => !self.gradients.buffers.any_open(),
             Call::Step(step) => {
                 let in_groups: usize = step.groups.iter().map(|group| group.tensors.len()).sum();
                 in_groups == tensors.len() && !self.gradients.buffers.any_open()
@@ -112,6 +113,10 @@ impl Manager {
                 self.memory.free_where(&mut self.queue, |buffer| buffer == Buffer::Staged);
                 self.answer_after_work(Vec::new(), Answer::Done);
             }
+            (Stage::Attending, Call::Install) => {
+                self.custom.install();
+                self.answer_after_work(Vec::new(), Answer::Done);
+            }
             (Stage::Attending, Call::Exit) => {
                 self.retained.is_finished = true;
                 self.queue.push(Action::Finish);
@@ -125,7 +130,10 @@ impl Manager {
                     self.weights.in_step = tally.trace.is_some();
                     self.gradients.buffers.end_step(self.weights.in_step);
                 }
-                let held = self.measure(&named_tensors(&call), &tally.holdings, is_step)?;
+                // Copies are sent the results of a step that the trainers compute, and need no gradients.
+                let is_fused =
+                    matches!(&call, Call::Step(step) if step.groups.iter().any(|group| group.rule.is_some()));
+                let held = self.measure(&named_tensors(&call), &tally.holdings, is_fused)?;
                 if let Call::Scale { .. } = call {
                     held.iter().for_each(|&tensor| self.gradients.sums[tensor].factor *= tally.factor);
                 }
@@ -136,6 +144,7 @@ impl Manager {
             (Stage::Summing(_), Call::Scale { .. }) => self.answer(Answer::Done),
             (Stage::Summing(held), Call::Inspect(_)) => self.finish_inspection(&held, tally)?,
             (Stage::Summing(held), Call::Clip { max_norm, .. }) => self.clip(&held, max_norm, tally.sum),
+            (Stage::Summing(held), Call::BeginStep { .. }) => self.begin_step(&held, tally.sum),
             (Stage::Summing(held), Call::Step(step)) => self.prepare_step(&step, &held, tally.sum)?,
             _ => return Err(Error::BadMessage("a meeting that is already over")),
         }

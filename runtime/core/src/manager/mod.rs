@@ -6,6 +6,7 @@ mod access;
 mod checkpoint;
 mod commit;
 mod copies;
+mod custom;
 mod deletion;
 mod events;
 mod gather;
@@ -46,6 +47,7 @@ pub struct Manager {
     weights: weights::Weights,
     gradients: gradients::Gradients,
     progress: progress::Progress,
+    custom: parts::custom::Custom,
     tables: tables::Tables,
     commits: commits::Commits,
     guard: guard::Guard,
@@ -72,6 +74,7 @@ impl Manager {
             weights: Default::default(),
             gradients: Default::default(),
             progress: progress::Progress::new(config.precision),
+            custom: Default::default(),
             tables: Default::default(),
             commits: Default::default(),
             guard: Default::default(),
@@ -169,6 +172,7 @@ impl Manager {
             }
             Request::Discard(tensors) => self.discard(&tensors),
             Request::Read(access) => self.ask_to_read(access),
+            Request::Custom(io) => self.ask_for_custom_io(io),
             Request::Pull(batch) => self.ask_to_pull(batch),
             Request::AwaitPull(offset) => {
                 self.await_pull(offset);
@@ -213,6 +217,7 @@ impl Manager {
                 Output::Order(Order::Reduce(round)) => self.reduce(&round)?,
                 Output::Order(Order::Read(member, access)) => self.read(member, &access)?,
                 Output::Order(Order::Pull(member, batch)) => self.pull(member, &batch)?,
+                Output::Order(Order::Custom(rank, io)) => self.custom_io(rank, io)?,
                 Output::Order(Order::Leave) => self.queue.stop_launching(),
                 Output::Order(Order::Drained) => {
                     self.queue.note_all_drained();

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::parts::shards::Shards;
 use crate::order::Order;
 use crate::{
-    Call, ChunkId, Config, Dtype, Exchange, Lane, Launch, Layout, Pattern, Region, Role, Span, Traffic,
+    Call, ChunkId, Config, CustomIo, Dtype, Exchange, Lane, Launch, Layout, Pattern, Region, Role, Span, Traffic,
 };
 
 /// Why ranks exchange.
@@ -34,7 +34,8 @@ impl Purpose {
             (Order::Reduce(round), _) => {
                 Self::Reduce(round.offer_of(shards.offerer()).map(|offer| offer.chunk))
             }
-            (Order::Read(..), _) => Self::Read,
+            (Order::Read(..) | Order::Custom(_, CustomIo::ReadState(..)), _) => Self::Read,
+            (Order::Custom(..), _) => Self::Write,
             (Order::Pull(..), _) => Self::Pull,
             (Order::Meet(_), Some(Call::Write { .. })) => Self::Write,
             (Order::Meet(_), Some(Call::Share(_))) => Self::Share,

@@ -70,6 +70,8 @@ impl Manager {
         self.retained =
             Retained { committed: plan.serial, voted: plan.serial, is_finished: false, ..retained };
         self.commits.serial = plan.serial;
+        let whole = metadata.blobs.values().filter(|blob| self.retained.parts.contains(&blob.member));
+        let blobs: BTreeSet<_> = whole.map(|blob| blob.number).collect();
         // What came after the commit goes: the trainer will do it again.
         self.memory.free_where(&mut self.queue, |buffer| match buffer {
             Buffer::State(chunk, field, member) => {
@@ -79,6 +81,7 @@ impl Manager {
             Buffer::Table(table, member) => {
                 table >= metadata.tables.len() || !self.retained.parts.contains(&member)
             }
+            Buffer::Blob(number) => !blobs.contains(&number),
             _ => true,
         });
         self.memory.allocate_window(&mut self.queue);
@@ -88,11 +91,18 @@ impl Manager {
         }
         metadata.tables.iter().try_for_each(|spec| self.add_table(spec.clone()))?;
         if metadata.fields.iter().any(|&(chunk, _)| chunk >= self.shards.packing.chunks.len())
-            || metadata.updates.keys().any(|&(_, tensor)| tensor >= self.shards.packing.tensors.len())
+            || (metadata.updates.keys().chain(metadata.blobs.keys()))
+                .any(|&(_, tensor)| tensor >= self.shards.packing.tensors.len())
+            || metadata.blobs.values().any(|blob| blob.member >= self.shards.group.len())
         {
             return Err(Error::BadMessage("metadata of no such chunk or tensor"));
         }
         metadata.fields.iter().for_each(|&(chunk, field)| _ = self.allocate(chunk, field));
+        for &blob in metadata.blobs.values() {
+            self.custom.next_number = self.custom.next_number.max(blob.number.saturating_add(1));
+            self.provide_blob(blob);
+        }
+        self.custom.blobs = metadata.blobs.clone();
         (self.progress.updates, self.progress.loss_scale, self.progress.clock) =
             (metadata.updates.clone(), metadata.loss_scale, metadata.clock);
         self.retained.metadata = Some(metadata.clone());
@@ -140,7 +150,8 @@ impl Manager {
         let tables = self.tables.specs.iter().enumerate().map(|(table, spec)| {
             words(Buffer::Table(table, member), 0..spec.bytes_of(member, self.shards.group.len()))
         });
-        fields.chain(tables).collect()
+        let blobs = self.custom.blobs.values().filter(|blob| blob.member == member);
+        fields.chain(tables).chain(blobs.map(|blob| blob.region(0..blob.bytes))).collect()
     }
 
     /// Answers a `Register` of a model that is here already.

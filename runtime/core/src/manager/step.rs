@@ -6,7 +6,7 @@ use super::profile::Purpose;
 use super::{Manager, Then};
 use crate::update::gradients::Holding;
 use crate::{
-    Answer, Buffer, CollectiveOp, Dtype, Error, Field, IdSet, OptimizerId, Pattern, Region, Rule, Step,
+    Answer, Buffer, ChunkId, CollectiveOp, Dtype, Error, Field, IdSet, OptimizerId, Pattern, Region, Rule, Step,
     TensorId, Update, Work,
 };
 
@@ -17,7 +17,7 @@ impl Manager {
         &mut self,
         tensors: &IdSet,
         holdings: &[Holding],
-        is_step: bool,
+        copies_update: bool,
     ) -> Result<Vec<TensorId>, Error> {
         let has_gpu = self.shards.config.has_gpu;
         if has_gpu && !self.queue.trainers_launch() {
@@ -59,7 +59,7 @@ impl Manager {
         to_average.sort_by_key(|region| (region.buffer, region.range.start));
         to_average.dedup_by(|next, run| run.absorb(next));
         to_average.into_iter().for_each(|region| self.average_replicas(region));
-        if is_step && !has_gpu {
+        if copies_update && !has_gpu {
             self.copy_gradients(&held);
         }
         let unmeasured = held.iter().filter(|&&tensor| self.gradients.sums[tensor].squared_norm.is_none());
@@ -119,21 +119,20 @@ impl Manager {
         let is_finite = squared_norm.is_finite();
         let (mut updates, mut changed) = (Vec::new(), BTreeSet::new());
         for group in step.groups.iter().filter(|_| is_finite) {
+            let Some(rule) = group.rule else { continue };
             for tensor in group.tensors.iter().filter(|tensor| held.binary_search(tensor).is_ok()) {
                 let chunk = self.shards.packing.tensors[tensor].chunk;
                 changed.insert(chunk);
-                // A chunk that began frozen has no master yet.
-                if self.shards.packing.chunks[chunk].dtype != Dtype::Fp32
-                    && self.allocate(chunk, Field::Master)
-                {
-                    let all = 0..self.shards.packing.chunks[chunk].len;
-                    work.push(Work::Combine(
-                        self.shards.conversions(chunk, Field::Working, Field::Master, &all).collect(),
-                    ));
-                }
-                updates.extend(self.plan_update(tensor, step.optimizer, group.rule));
+                self.give_master(chunk);
+                updates.extend(self.plan_update(tensor, step.optimizer, rule));
             }
         }
+        if is_finite && step.groups.iter().any(|group| group.rule.is_none()) {
+            changed.append(&mut self.custom.changed);
+            work.extend([&mut self.custom.copies, &mut self.custom.casts].map(std::mem::take).map(Work::Combine));
+            self.custom.install();
+        }
+        self.custom.drop_drafts();
         for tensor in step.tensors().iter() {
             self.commits.stepped.insert(tensor);
             (self.gradients.sums[tensor], self.gradients.contributions[tensor]) = Default::default();
@@ -156,6 +155,16 @@ impl Manager {
         );
         work.push(Work::Update(updates));
         self.prepare(self.commits.next_step(), work)
+    }
+
+    /// A chunk that began frozen has no master yet.
+    pub(super) fn give_master(&mut self, chunk: ChunkId) {
+        if self.shards.packing.chunks[chunk].dtype != Dtype::Fp32 && self.allocate(chunk, Field::Master) {
+            let all = 0..self.shards.packing.chunks[chunk].len;
+            let widening = self.shards.conversions(chunk, Field::Working, Field::Master, &all).collect();
+            // Reads may come before the step commits, and the step may commit after the attempt has ended.
+            self.queue.commit(vec![Work::Combine(widening)]);
+        }
     }
 
     fn plan_update(&mut self, tensor: TensorId, optimizer: OptimizerId, rule: Rule) -> Vec<Update> {

@@ -22,7 +22,7 @@ const KINDS: [Buffer; 5] = [
 const NAMES: [&str; KINDS.len()] = [
     "master weights and moments",
     "working weights and gradients",
-    "History tables",
+    "History tables and custom optimizers' state",
     "IO pool, scratch and overhead",
     "cache and gradient buffers",
 ];
@@ -47,7 +47,7 @@ impl Ledger {
         let kind = match buffer {
             Buffer::State(_, Field::Master | Field::Moment(..), _) => 0,
             Buffer::State(..) => 1,
-            Buffer::Table(..) | Buffer::Old(_) => 2,
+            Buffer::Table(..) | Buffer::Blob(_) | Buffer::Old(_) => 2,
             Buffer::Scratch | Buffer::Staged | Buffer::OldRows(_) | Buffer::Slab(..=PUSHES) => 3,
             Buffer::Slab(_) => POOLS,
         };

@@ -40,6 +40,8 @@ pub enum Buffer {
     State(ChunkId, Field, Member),
     /// A member's rows of a History table.
     Table(TableId, Member),
+    /// A custom optimizer's state for one tensor, or new weights that it has computed, until they commit.
+    Blob(usize),
     /// Pushed rows that have reached this rank, until they commit.
     Staged,
     /// What a write has overwritten, until the next commit.

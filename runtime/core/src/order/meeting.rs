@@ -27,9 +27,10 @@ impl Topic {
     pub fn describe(&self) -> &'static str {
         match self {
             Self::Call(Call::Register(_) | Call::Share(_)) => "is in shardkeep.shard()",
-            Self::Call(Call::Write { .. }) => "is loading weights or optimizer state",
+            Self::Call(Call::Write { .. } | Call::Install) => "is loading weights or optimizer state",
             Self::Call(Call::Clip { .. }) => "is in shardkeep.clip_grad_norm_()",
             Self::Call(Call::Step(_)) => "is in optimizer.step()",
+            Self::Call(Call::BeginStep { .. }) => "is beginning optimizer.step()",
             Self::Call(Call::CreateTable(_)) => "is creating a shardkeep.History",
             Self::Call(Call::Flush(_)) => "is in History.flush()",
             Self::Call(Call::Exit) => "has finished",
@@ -59,7 +60,7 @@ impl Topic {
 
     /// Slices hold different models, so they load them apart.
     pub fn spans_slices(&self) -> bool {
-        matches!(self, Self::Sum | Self::Call(Call::Clip { .. } | Call::Step(_) | Call::Exit))
+        matches!(self, Self::Sum | Self::Call(Call::Clip { .. } | Call::BeginStep { .. } | Call::Step(_) | Call::Exit))
     }
 }
 
@@ -181,6 +182,13 @@ impl Attendance {
             ) => {
                 format!("scale different gradients, or by different factors ({ours} and {theirs})")
             }
+            (
+                Topic::Call(Call::BeginStep { settings: ours, .. }),
+                Topic::Call(Call::BeginStep { settings: theirs, .. }),
+            ) => match ours.lines().zip(theirs.lines()).find(|(ours, theirs)| ours != theirs) {
+                Some((ours, theirs)) => format!("step with different settings, {ours} and {theirs}"),
+                None => "step different optimizers or parameter groups".into(),
+            },
             (Topic::Call(Call::Write { .. }), Topic::Call(Call::Write { .. })) => {
                 "load different tensors".into()
             }
@@ -197,11 +205,12 @@ fn step_difference(ours: &Step, theirs: &Step) -> String {
     if ours.opens_iteration != theirs.opens_iteration {
         return "step in different iterations of shardkeep.resumable()".into();
     }
-    match ours.groups.iter().zip(&theirs.groups).enumerate().find(|(_, (a, b))| a.rule != b.rule) {
-        Some((index, (a, b))) => {
-            format!("step group {index} with different settings, {:?} and {:?}", a.rule, b.rule)
+    let rules = ours.groups.iter().zip(&theirs.groups).map(|(a, b)| (a.rule, b.rule));
+    match rules.enumerate().find(|(_, (a, b))| a != b) {
+        Some((index, (Some(a), Some(b)))) => {
+            format!("step group {index} with different settings, {a:?} and {b:?}")
         }
-        None => "step with different parameter groups".into(),
+        _ => "step with different parameter groups".into(),
     }
 }
 

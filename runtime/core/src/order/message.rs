@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::meeting::{Arrival, Attendance, Tally};
-use crate::{Access, Batch, ChunkId, IdSet, Note, Parked, Serial, TensorId};
+use crate::{Access, Batch, ChunkId, CustomIo, IdSet, Note, Parked, Rank, Serial, TensorId};
 
 /// A message between neighbours. It must arrive once, and in order.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -22,6 +22,8 @@ pub(crate) enum Kind {
     Read(usize, Access),
     /// Up: this member wants rows.
     Pull(usize, Batch),
+    /// Up, through the slice: this rank moves a custom optimizer's state or results.
+    Custom(Rank, CustomIo),
     /// Up, through the slice: a trainer is about to exit.
     Leave,
     /// Up, through the slice: every rank below has finished its NCCL calls.
@@ -63,6 +65,8 @@ pub(crate) enum Order {
     Read(usize, Access),
     /// Send these rows to this member.
     Pull(usize, Batch),
+    /// Do this for this rank.
+    Custom(Rank, CustomIo),
     /// Use NCCL no more, since a trainer is about to exit.
     Leave,
     /// Every rank has finished its NCCL calls.

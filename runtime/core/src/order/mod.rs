@@ -124,6 +124,9 @@ impl Sequencer {
             Kind::Pull(member, batch) if in_group => {
                 self.raise(Kind::Pull(member, batch.clone()), Order::Pull(member, batch));
             }
+            Kind::Custom(rank, io) if in_group || self.slice.children.contains(&from) => {
+                self.raise(Kind::Custom(rank, io.clone()), Order::Custom(rank, io));
+            }
             Kind::Leave if is_source && !self.has_nccl => {}
             Kind::Leave if is_source => self.raise(Kind::Leave, Order::Leave),
             Kind::Drained if is_source => {
@@ -285,7 +288,7 @@ impl Sequencer {
 
     fn spans_slice(&self, order: &Order) -> bool {
         match order {
-            Order::Meet(_) | Order::Leave | Order::Drained => true,
+            Order::Meet(_) | Order::Custom(..) | Order::Leave | Order::Drained => true,
             Order::Reduce(_) => self.has_gpu,
             Order::Gather(..) | Order::Read(..) | Order::Pull(..) => false,
         }

@@ -50,6 +50,18 @@ pub struct SavedTensor {
     pub has_master: bool,
     /// The optimizers that keep moments for it.
     pub optimizers: Vec<SavedMoments>,
+    /// The custom optimizers that keep state for it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub states: Vec<SavedState>,
+}
+
+/// What one custom optimizer keeps for one parameter.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SavedState {
+    /// Its number, as in [`SavedMoments`].
+    pub optimizer: OptimizerId,
+    /// The size of the state.
+    pub bytes: usize,
 }
 
 /// What one optimizer keeps for one parameter.
@@ -85,6 +97,11 @@ impl Contents {
 
     pub(crate) fn moment_array(model: usize, tensor: &str, optimizer: OptimizerId, index: usize) -> String {
         format!("model{model}/optimizer{optimizer}.moment{index}/{tensor}")
+    }
+
+    /// Its elements are 16-bit words.
+    pub(crate) fn state_array(model: usize, tensor: &str, optimizer: OptimizerId) -> String {
+        format!("model{model}/optimizer{optimizer}.state/{tensor}")
     }
 
     /// Its elements are 16-bit words, whatever the table's type.

@@ -26,6 +26,7 @@ pub use serial::Serial;
 pub(crate) use serial::is_step;
 use serial::step_of;
 
+use crate::update::custom::Blob;
 use crate::update::optimizer::LossScale;
 use crate::{
     Choice, ChunkId, Clock, Deleted, Field, Manifest, Member, OptimizerId, Rank, TableSpec, TensorId, Work,
@@ -44,6 +45,7 @@ pub struct Metadata {
     pub(crate) fields: BTreeSet<(ChunkId, Field)>,
     /// How often each pair of moments has been updated.
     pub(crate) updates: BTreeMap<(OptimizerId, TensorId), u64>,
+    pub(crate) blobs: BTreeMap<(OptimizerId, TensorId), Blob>,
     pub(crate) loss_scale: LossScale,
     pub(crate) clock: Clock,
 }

@@ -52,8 +52,8 @@ impl Rule {
 pub struct Group {
     /// Its parameters.
     pub tensors: IdSet,
-    /// Its settings at this step.
-    pub rule: Rule,
+    /// Its settings at this step, unless the trainers have computed the step themselves.
+    pub rule: Option<Rule>,
 }
 
 /// One call of `optimizer.step()`.

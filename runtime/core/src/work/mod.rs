@@ -51,7 +51,7 @@ impl Work {
     pub fn changes_state(&self) -> bool {
         let is_state = |region: &Region| match region.buffer {
             Buffer::State(_, field, _) => field != Field::Gradient,
-            buffer => matches!(buffer, Buffer::Table(..)),
+            buffer => matches!(buffer, Buffer::Table(..) | Buffer::Blob(_)),
         };
         match self {
             Self::Exchange(exchange) => exchange.receives.iter().any(|receive| is_state(&receive.target)),

@@ -268,7 +268,7 @@ impl Reference {
         self.clock.step += u64::from(rank == 0 && step.opens_iteration);
         self.clock.skipped_steps += u64::from(rank == 0 && !is_finite);
         for group in &step.groups {
-            let Rule::Sgd(sgd) = group.rule else { unreachable!("programs use only SGD") };
+            let Some(Rule::Sgd(sgd)) = group.rule else { unreachable!("programs use only SGD") };
             for tensor in group.tensors.iter() {
                 let plain = self.tensor(rank, tensor);
                 let mut change = plain.gradient();

@@ -264,7 +264,7 @@ fn a_rank_that_takes_more_steps_fails_the_job_naming_the_step() {
 fn a_rank_with_another_learning_rate_fails_the_job_naming_both() {
     let slow_down = |program: &mut Vec<Op>| {
         if let [.., Op::Step(step), _] = &mut program[..]
-            && let Rule::Sgd(sgd) = &mut step.groups[0].rule
+            && let Some(Rule::Sgd(sgd)) = &mut step.groups[0].rule
         {
             sgd.lr = 0.25;
         }

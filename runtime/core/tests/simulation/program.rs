@@ -97,7 +97,7 @@ pub fn smallest_cache(grid: Grid) -> Config {
 pub fn step(optimizer: usize, tensors: IdSet) -> Op {
     let momentum = if optimizer == 0 { 0.0 } else { 0.5 };
     let sgd = Sgd { lr: 1.0, momentum, dampening: 0.0, weight_decay: 0.0, nesterov: false, maximize: false };
-    let groups = vec![Group { tensors, rule: Rule::Sgd(sgd) }];
+    let groups = vec![Group { tensors, rule: Some(Rule::Sgd(sgd)) }];
     Op::Step(Step { optimizer, groups, opens_iteration: optimizer == 0 })
 }
 

@@ -72,7 +72,7 @@ impl Script {
             Op::Clip => return Some(Request::Meet(Call::Clip { tensors: all(), max_norm: 1.0 }, Vec::new())),
             Op::Step => {
                 self.requests.extend((self.steps() == 0).then_some(Request::Room(around.free_bytes)));
-                let groups = vec![Group { tensors: all(), rule: Rule::Adam(adam()) }];
+                let groups = vec![Group { tensors: all(), rule: Some(Rule::Adam(adam())) }];
                 return Some(Request::Meet(
                     Call::Step(Step { optimizer: 0, groups, opens_iteration: true }),
                     Vec::new(),

@@ -65,22 +65,27 @@ impl Disk {
     /// Adds zeros at the end. They are reserved, so that a full disk shows now and not in the middle of a step.
     pub fn extend(&self, bytes: u64) -> io::Result<Range<u64>> {
         let start = self.len.load(Ordering::Relaxed);
-        let end = start.saturating_add(bytes);
+        self.reserve(start..start.saturating_add(bytes))
+    }
+
+    /// The same for bytes that have been released, or lie past the end.
+    pub fn reserve(&self, Range { start, end }: Range<u64>) -> io::Result<Range<u64>> {
+        let (bytes, len) = (end - start, end.max(self.len.load(Ordering::Relaxed)));
         let grown = self.check_len().and_then(|()| {
             match rustix::io::retry_on_intr(|| fallocate(&self.file, FallocateFlags::empty(), start, bytes)) {
-                Err(Errno::OPNOTSUPP) => self.file.set_len(end),
+                Err(Errno::OPNOTSUPP) => self.file.set_len(len),
                 reserved => Ok(reserved?),
             }
         });
         grown.map_err(|error| self.failed(&format!("make room for {end} bytes in"), &error))?;
-        self.len.store(end, Ordering::Relaxed);
+        self.len.store(len, Ordering::Relaxed);
         Ok(start..end)
     }
 
-    /// Gives bytes back to the filesystem, if it can take them.
-    pub fn release(&self, extent: &Range<u64>) {
+    /// Gives bytes back to the filesystem, and says whether it took them. They then read as zeros.
+    pub fn release(&self, extent: &Range<u64>) -> bool {
         let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        _ = fallocate(&self.file, flags, extent.start, extent.end - extent.start);
+        fallocate(&self.file, flags, extent.start, extent.end - extent.start).is_ok()
     }
 
     /// Moves every run in full, or fails.

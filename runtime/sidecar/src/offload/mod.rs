@@ -33,6 +33,8 @@ pub(crate) struct Offloaded<D: Device> {
     disk: Arc<Disk>,
     /// The bytes of the file that each has.
     extents: BTreeMap<Buffer, Range<u64>>,
+    /// Extents that are free, by length. A custom optimizer frees and allocates the same at each step.
+    holes: BTreeMap<u64, Vec<Range<u64>>>,
     pool: Pool,
     /// The buffer of each of the pool's slots, as the device sees it.
     staging: Vec<Arc<D::Memory>>,
@@ -66,17 +68,23 @@ impl<D: Device> Offloaded<D> {
         let disk = Arc::new(disk);
         let pool = Pool::start(&disk, rings, buffer_bytes)?;
         let staging = pool.buffers().map(|buffer| device.adopt(buffer)).collect();
-        Ok(Self { disk, extents: BTreeMap::new(), pool, staging, buffer_bytes })
+        Ok(Self { disk, extents: BTreeMap::new(), holes: BTreeMap::new(), pool, staging, buffer_bytes })
     }
 
     pub fn allocate(&mut self, buffer: Buffer, bytes: usize) -> io::Result<()> {
-        let extent = self.disk.extend(bytes.next_multiple_of(plan::WIDEST_PAGE_BYTES) as u64)?;
+        let bytes = bytes.next_multiple_of(plan::WIDEST_PAGE_BYTES) as u64;
+        let extent = match self.holes.get_mut(&bytes).and_then(Vec::pop) {
+            Some(hole) => self.disk.reserve(hole)?,
+            None => self.disk.extend(bytes)?,
+        };
         self.extents.insert(buffer, extent);
         Ok(())
     }
 
     pub fn free(&mut self, buffer: Buffer) {
-        self.extents.remove(&buffer).inspect(|extent| self.disk.release(extent));
+        if let Some(hole) = self.extents.remove(&buffer).filter(|extent| self.disk.release(extent)) {
+            self.holes.entry(hole.end - hole.start).or_default().push(hole);
+        }
     }
 
     pub fn buffers(&self) -> impl Iterator<Item = Buffer> {

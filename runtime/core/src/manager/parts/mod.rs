@@ -2,6 +2,7 @@
 
 pub mod allocator;
 pub mod commits;
+pub mod custom;
 pub mod gradients;
 pub mod guard;
 pub mod models;

@@ -13,6 +13,7 @@ pub enum Wait {
     GradientBuffer(ChunkId),
     Reduces,
     Read,
+    Custom,
     /// The offset of a slot.
     Pull(usize),
     Leave,
@@ -26,6 +27,7 @@ impl Wait {
     pub fn describe(&self) -> &'static str {
         match self {
             Self::Chunks(_) | Self::Read => "is fetching weights",
+            Self::Custom => "is moving optimizer state",
             Self::Leave => "is exiting",
             Self::LoopState(_) => "is fetching its loop state",
             Self::Pull(_) => "is pulling History rows",
