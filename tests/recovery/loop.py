@@ -1,51 +1,18 @@
-"""A loop with all that a restart must put back. It writes its results to OUT/RANK.pt.
+"""A loop with all that a restart must put back. It writes its results to OUT/RANK.pt."""
 
-FAULTS is a JSON list of [step, where, rank, how], with one entry for each run of the trainers.
-"""
-
-import json
 import os
 import random
-import signal
-import time
 from pathlib import Path
 
 import psutil
 import torch
+from faults import FAULTS, fault
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import shardkeep
 
-RESTARTS = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
-FAULTS = json.loads(os.environ.get("FAULTS", "[]"))
 OUT = Path(os.environ["OUT"])
-
-
-def own_sidecar():
-    socket = os.environ["SHARDKEEP_SOCKET"]
-    siblings = psutil.Process().parent().parent().children()
-    return next(process for process in siblings if {"sidecar", socket} <= set(process.cmdline()))
-
-
-def fault(step, where):
-    if len(FAULTS) <= RESTARTS or FAULTS[RESTARTS][:3] != [step, where, shardkeep.rank()]:
-        return
-    match FAULTS[RESTARTS][3]:
-        case "kill":
-            os.kill(os.getpid(), signal.SIGKILL)
-        case "raise":
-            raise ValueError("a bad batch")
-        case "kill the sidecar":
-            own_sidecar().kill()
-        case "kill the pod":
-            for process in [own_sidecar(), psutil.Process().parent()]:
-                process.kill()
-        case "evict":
-            psutil.Process().parent().terminate()
-        case "stop the job":
-            psutil.Process().parent().parent().terminate()
-    time.sleep(3600)
 
 
 class Meter:

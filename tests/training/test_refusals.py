@@ -31,8 +31,8 @@ def with_an_alias():
 
 AT_SHARD = {
     "1.0.weight and 0.rows share memory": lambda: shard_with(build=with_an_alias),
-    "amsgrad": lambda: shard_with(lambda model: torch.optim.AdamW(model.parameters(), amsgrad=True)),
-    "RMSprop": lambda: shard_with(lambda model: torch.optim.RMSprop(model.parameters())),
+    "LBFGS": lambda: shard_with(lambda model: torch.optim.LBFGS(model.parameters())),
+    "SparseAdam": lambda: shard_with(lambda model: torch.optim.SparseAdam(model.parameters())),
     "float64": lambda: shard_with(build=lambda: mlp().double()),
     "lazy module": lambda: shard_with(build=lambda: nn.LazyLinear(3)),
     "max_norm rewrites rows of weight": lambda: shard_with(build=lambda: nn.Embedding(9, 4, max_norm=1.0)),

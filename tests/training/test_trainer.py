@@ -86,6 +86,18 @@ def assert_alike(ours, stock):
 
 
 @on(TWO)
+@pytest.mark.parametrize("optim", ["adafactor", "adamw_bnb_8bit", "schedule_free_adamw"])
+def test_another_optimizer_trains_and_resumes_as_in_the_stock_trainer(job, folder, optim):
+    options = {"optim": optim, "max_steps": 3, "save_steps": 2, "eval_strategy": "steps", "eval_steps": 2}
+    stock = make(folder / optim / "stock", llama, transformers.Trainer, use_cpu=True, **options)
+    stock.train()
+    for checkpoint in (None, folder / optim / "checkpoint-2"):
+        ours = make(folder / optim, **options)
+        ours.train(checkpoint and str(checkpoint))
+        assert_close(ours.model.state_dict(), stock.model.state_dict(), rtol=1e-3, atol=1e-4)
+
+
+@on(TWO)
 def test_a_model_that_was_sharded_with_no_optimizer_is_trained(job, folder):
     stock = make(folder / "stock", llama, transformers.Trainer, use_cpu=True, max_steps=2)
     stock.train()
@@ -157,7 +169,7 @@ def test_bf16_learns_what_fp32_does(job, folder):
     [
         ("deepspeed", "zero3.json"),
         ("fsdp", True),
-        ("optim", "adafactor"),
+        ("optim", "lomo"),
         ("auto_find_batch_size", True),
         ("parallelism_config", {"tp_size": 2}),
         ("bf16_full_eval", True),

@@ -50,7 +50,9 @@ pub use order::Message;
 pub use planner::{Choice, Estimate, Links, Quantity, StepTraffic, Workload};
 pub use recovery::contents::{Contents, Piece, SavedModel, SavedTensor, Snapshot};
 pub use recovery::{LoopState, Metadata, Note, Placement, Plan, Report, Retained, Serial, Transfer};
-pub use request::{Access, Answer, Call, ChunkStats, Clock, MeanGradient, Parked, Request, Started, Stats, Waits};
+pub use request::{
+    Access, Answer, Call, ChunkStats, Clock, MeanGradient, Parked, Request, Started, Stats, Waits,
+};
 pub use set::IdSet;
 pub use update::custom::CustomIo;
 pub use update::optimizer::{Adam, Group, Rule, Sgd, Step};

@@ -6,8 +6,8 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Batch, ChunkId, CustomIo, Deleted, Field, IdSet, Manifest, Note, OptimizerId, Place, Position, Rank, Step, TableId, TableLayout,
-    TableSpec, TensorId,
+    Batch, ChunkId, CustomIo, Deleted, Field, IdSet, Manifest, Note, OptimizerId, Place, Position, Rank,
+    Step, TableId, TableLayout, TableSpec, TensorId,
 };
 
 /// Elements of a tensor's weights or moments, to pass through the window in fp32.

@@ -6,7 +6,7 @@ import itertools
 import json
 import os
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -41,11 +41,15 @@ class _Hooked(weakref.WeakSet[nn.Module]):
 
 
 def shard(
-    model: M, optimizer: Optimizer | None = None, *, weights: str | os.PathLike[str] | None = None
+    model: M,
+    optimizer: Optimizer | Sequence[Optimizer] | None = None,
+    *,
+    weights: str | os.PathLike[str] | None = None,
 ) -> M:
     """Moves the state of `model` and `optimizer` into the sidecars, in place, and returns the model.
 
-    Every rank must call it, with the same model; rank 0's values win. With no optimizer the model is frozen.
+    Every rank must call it, with the same model; rank 0's values win. `optimizer` may be a list of them,
+    and with none the model is frozen.
     `weights` streams values from safetensors: a folder, a file or a name on the Hub.
     Call it again for another model, another optimizer, or parameters that were added since.
     """
@@ -53,26 +57,28 @@ def shard(
         raise Error(f"shard() takes a torch.nn.Module first, not a {type(model).__name__}")
     if any(isinstance(module, DistributedDataParallel) for module in model.modules()):
         raise Error("shard() takes the place of DistributedDataParallel; give it the bare model")
-    if optimizer is not None:
-        _optimizer.check(optimizer)
+    given = [] if optimizer is None else optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+    optimizers = [_optimizer.check(one) for one in given]
     if not isinstance(weights, str | os.PathLike | None):
         raise Error(f"weights= takes a folder, a file or a name on the Hub, not a {type(weights).__name__}")
     for name, module in model.named_modules():
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
             refuse_max_norm(f"{name}.weight".lstrip("."))
-    parameters, kept = survey(model, optimizer, may_be_empty=weights is not None)
+    parameters, kept = survey(model, optimizers, may_be_empty=weights is not None)
     loaders = {} if weights is None else load.locate(model, parameters | kept, weights)
     dtypes = precision.narrowed(model, parameters, loaders)
     layouts = {
         name: torch.empty_like(p, dtype=dtypes.get(p), device="meta") for name, p in parameters.items()
     }
-    trainable = {name: p.requires_grad and optimizer is not None for name, p in parameters.items()}
+    trainable = {name: p.requires_grad and bool(optimizers) for name, p in parameters.items()}
 
     with _without_weak_references(model):
         for name, parameter in parameters.items():
             _rehearse_swap(name, parameter)
         _guard_process()
-        manifest = _manifest(layouts, trainable, kept, _optimizer.moment_count(optimizer))
+        manifest = _manifest(
+            layouts, trainable, kept, max(map(_optimizer.moment_count, optimizers), default=0)
+        )
         garbage.release()
         call = session.shard_calls
         life = lifetime.begin(call, replay.is_kept(call))
@@ -102,9 +108,9 @@ def shard(
     if dtypes:
         casts.hook_modules(model, dtypes)
         precision.average_masters()
-    if optimizer is not None:
-        _optimizer.thaw(itertools.chain.from_iterable(group["params"] for group in optimizer.param_groups))
-        _optimizer.attach(optimizer)
+    for one in optimizers:
+        _optimizer.thaw(itertools.chain.from_iterable(group["params"] for group in one.param_groups))
+        _optimizer.attach(one)
     registrations = [
         p._stored.lifetime.registration for p in model.parameters() if isinstance(p, ShardedParameter)
     ]

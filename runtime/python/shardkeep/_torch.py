@@ -199,6 +199,39 @@ def drop_flat_weights(module: nn.RNNBase) -> Callable[[], None]:
     return module._init_flat_weights
 
 
+# Optimizers
+
+_STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+OPTIMIZER_HOOKS = (
+    *_STEP_HOOKS,
+    *(
+        f"_optimizer_{call}_{when}_hooks"
+        for call in ("state_dict", "load_state_dict")
+        for when in ("pre", "post")
+    ),
+)
+"""The attributes that hold them."""
+
+
+def drop_step_hooks(optimizer: Any) -> None:
+    vars(optimizer).update({name: {} for name in _STEP_HOOKS})
+
+
+def step_without_hooks(optimizer: Any) -> Callable[..., Any]:
+    step: Any = type(optimizer).step
+    own: Callable[..., Any] = step.__wrapped__ if getattr(step, "hooked", False) else step
+    return own
+
+
+def keep_schedulers_off(step: Any) -> None:
+    """A scheduler would wrap `optimizer.step`, only to do what `note_step_for_schedulers` does."""
+    vars(step)["_wrapped_by_lr_sched"] = True
+
+
+def note_step_for_schedulers(optimizer: Any) -> None:
+    optimizer._opt_called = True
+
+
 # Loaders
 
 

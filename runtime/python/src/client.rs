@@ -8,8 +8,8 @@ use pyo3::sync::MutexExt;
 use serde::de::DeserializeOwned;
 use shardkeep_client::{Interruption, unexpected};
 use shardkeep_core::{
-    Access, Answer, Batch, Call, ChunkId, Clock, CustomIo, Deleted, Field, OptimizerId, Parked, Place, Request, SlabId,
-    Started, TableId, TableLayout, TableSpec, TensorId,
+    Access, Answer, Batch, Call, ChunkId, Clock, CustomIo, Deleted, Field, OptimizerId, Parked, Place,
+    Request, SlabId, Started, TableId, TableLayout, TableSpec, TensorId,
 };
 use shardkeep_device::cuda::{Memory, StreamHandle};
 use shardkeep_pod::Failure;
@@ -192,7 +192,13 @@ impl Client {
     }
 
     /// Fills the window with a custom optimizer's state, from the byte `start` on, and returns the state's size.
-    fn read_state(&self, py: Python<'_>, optimizer: OptimizerId, tensor: TensorId, start: usize) -> PyResult<u64> {
+    fn read_state(
+        &self,
+        py: Python<'_>,
+        optimizer: OptimizerId,
+        tensor: TensorId,
+        start: usize,
+    ) -> PyResult<u64> {
         match self.ask(py, Request::Custom(CustomIo::ReadState(optimizer, tensor, start)))? {
             Answer::Read(bytes) => Ok(bytes),
             other => Err(raise(unexpected(&other))),

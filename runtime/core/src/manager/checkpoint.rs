@@ -9,8 +9,8 @@ use crate::layout::table::{WORD, words};
 use crate::recovery::contents::{SavedMoments, SavedState, SavedTable};
 use crate::update::custom::Blob;
 use crate::{
-    Buffer, Contents, Dtype, Error, Field, Manifest, Member, Metadata, OptimizerId, Piece, Role, SavedModel, SavedTensor,
-    Snapshot, TableId, TableSpec, TensorId, TensorSpec, Work,
+    Buffer, Contents, Dtype, Error, Field, Manifest, Member, Metadata, OptimizerId, Piece, Role, SavedModel,
+    SavedTensor, Snapshot, TableId, TableSpec, TensorId, TensorSpec, Work,
 };
 
 const ANOTHER_URI: &str = "give the job another checkpoint.uri to start afresh";
@@ -61,7 +61,10 @@ impl Manager {
                         .fields
                         .contains(&(self.shards.packing.tensors[id].chunk, Field::Master)),
                     optimizers: optimizers.remove(&id).unwrap_or_default(),
-                    states: blobs.iter().map(|&(optimizer, blob)| SavedState { optimizer, bytes: blob.bytes }).collect(),
+                    states: blobs
+                        .iter()
+                        .map(|&(optimizer, blob)| SavedState { optimizer, bytes: blob.bytes })
+                        .collect(),
                 };
                 let weights = if saved.has_master { Field::Master } else { Field::Working };
                 pieces.extend(self.pieces(model, id, &saved, weights, self.shards.member));
@@ -194,7 +197,11 @@ impl Manager {
 }
 
 fn blob_piece(model: usize, tensor: &str, optimizer: OptimizerId, blob: Blob) -> Piece {
-    Piece { array: Contents::state_array(model, tensor, optimizer), start: 0, region: blob.region(0..blob.bytes) }
+    Piece {
+        array: Contents::state_array(model, tensor, optimizer),
+        start: 0,
+        region: blob.region(0..blob.bytes),
+    }
 }
 
 /// The saved tensor of each of the manifest's, by name.

@@ -12,8 +12,8 @@ use crate::layout::table::{WORD, words};
 use crate::order::Kind;
 use crate::update::custom::Blob;
 use crate::{
-    Access, Answer, Buffer, Combine, CustomIo, Dtype, Error, Exchange, Field, OptimizerId, Rank, Region, Role,
-    TensorId, WINDOW, WINDOW_BYTES, Work,
+    Access, Answer, Buffer, Combine, CustomIo, Dtype, Error, Exchange, Field, OptimizerId, Rank, Region,
+    Role, TensorId, WINDOW, WINDOW_BYTES, Work,
 };
 
 /// More than any optimizer keeps for the largest tensor.
@@ -55,7 +55,9 @@ impl Manager {
             return Err(Error::BadMessage("a transfer of no such optimizer state or weights"));
         }
         let (exchange, answer) = match io {
-            CustomIo::ReadState(optimizer, tensor, start) => self.read_state(rank, (optimizer, tensor), start),
+            CustomIo::ReadState(optimizer, tensor, start) => {
+                self.read_state(rank, (optimizer, tensor), start)
+            }
             CustomIo::WriteState { optimizer, tensor, start, bytes } => {
                 (self.write_state(rank, (optimizer, tensor), start, bytes)?, Answer::Done)
             }
@@ -164,15 +166,20 @@ impl Manager {
     /// Once a step has committed, no checkpoint reads the blobs that it has replaced.
     pub(super) fn free_spent_blobs(&mut self) {
         let prepared = &self.retained.prepared;
-        let metadata = prepared.iter().map(|transaction| &transaction.metadata).chain(self.retained.metadata());
+        let metadata =
+            prepared.iter().map(|transaction| &transaction.metadata).chain(self.retained.metadata());
         let blobs = metadata.map(|metadata| &metadata.blobs).chain([&self.custom.blobs, &self.custom.drafts]);
-        let kept = blobs.flat_map(|blobs| blobs.values()).filter(|blob| self.shards.parts.contains(&blob.member));
+        let kept =
+            blobs.flat_map(|blobs| blobs.values()).filter(|blob| self.shards.parts.contains(&blob.member));
         let work = prepared.iter().flat_map(|transaction| &transaction.work).flat_map(Work::operands);
-        let weights = work.map(|(region, _)| region).chain(self.custom.copies.iter().map(|copy| &copy.source));
+        let weights =
+            work.map(|(region, _)| region).chain(self.custom.copies.iter().map(|copy| &copy.source));
         let needed: BTreeSet<_> =
             kept.map(|blob| Buffer::Blob(blob.number)).chain(weights.map(|region| region.buffer)).collect();
         let is_spent = |buffer| matches!(buffer, Buffer::Blob(_)) && !needed.contains(&buffer);
-        for (number, bytes) in self.custom.allocated.extract_if(.., |&number, _| is_spent(Buffer::Blob(number))) {
+        for (number, bytes) in
+            self.custom.allocated.extract_if(.., |&number, _| is_spent(Buffer::Blob(number)))
+        {
             self.memory.budget.allocated.remove(Buffer::Blob(number), bytes);
         }
         self.memory.free_where(&mut self.queue, is_spent);

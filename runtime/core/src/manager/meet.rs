@@ -42,7 +42,8 @@ impl Manager {
         let room_bytes =
             self.weights.room_bytes.take().map(|bytes| bytes.saturating_sub(self.gpu_bytes_to_come()));
         let factor = if let Call::Scale { factor, .. } = call { factor } else { 1.0 };
-        let tally = Tally { factor, trace, pushes, choice, unused, unsharded, room_bytes, ..Tally::default() };
+        let tally =
+            Tally { factor, trace, pushes, choice, unused, unsharded, room_bytes, ..Tally::default() };
         self.join(Meeting {
             topic: Topic::Call(call),
             started,
@@ -69,7 +70,9 @@ impl Manager {
             Call::Share(bytes) => *bytes <= WINDOW_BYTES,
             Call::CreateTable(spec) => spec.is_sound(),
             Call::Flush(table) => self.tables.has(*table),
-            Call::Clip { .. } | Call::Scale { .. } | Call::Inspect(_) | Call::BeginStep { .. } => !self.gradients.buffers.any_open(),
+            Call::Clip { .. } | Call::Scale { .. } | Call::Inspect(_) | Call::BeginStep { .. } => {
+                !self.gradients.buffers.any_open()
+            }
             Call::Step(step) => {
                 let in_groups: usize = step.groups.iter().map(|group| group.tensors.len()).sum();
                 in_groups == tensors.len() && !self.gradients.buffers.any_open()

@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 use super::parts::shards::Shards;
 use crate::order::Order;
 use crate::{
-    Call, ChunkId, Config, CustomIo, Dtype, Exchange, Lane, Launch, Layout, Pattern, Region, Role, Span, Traffic,
+    Call, ChunkId, Config, CustomIo, Dtype, Exchange, Lane, Launch, Layout, Pattern, Region, Role, Span,
+    Traffic,
 };
 
 /// Why ranks exchange.

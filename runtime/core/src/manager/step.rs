@@ -6,8 +6,8 @@ use super::profile::Purpose;
 use super::{Manager, Then};
 use crate::update::gradients::Holding;
 use crate::{
-    Answer, Buffer, ChunkId, CollectiveOp, Dtype, Error, Field, IdSet, OptimizerId, Pattern, Region, Rule, Step,
-    TensorId, Update, Work,
+    Answer, Buffer, ChunkId, CollectiveOp, Dtype, Error, Field, IdSet, OptimizerId, Pattern, Region, Rule,
+    Step, TensorId, Update, Work,
 };
 
 impl Manager {
@@ -129,7 +129,9 @@ impl Manager {
         }
         if is_finite && step.groups.iter().any(|group| group.rule.is_none()) {
             changed.append(&mut self.custom.changed);
-            work.extend([&mut self.custom.copies, &mut self.custom.casts].map(std::mem::take).map(Work::Combine));
+            work.extend(
+                [&mut self.custom.copies, &mut self.custom.casts].map(std::mem::take).map(Work::Combine),
+            );
             self.custom.install();
         }
         self.custom.drop_drafts();

@@ -60,7 +60,10 @@ impl Topic {
 
     /// Slices hold different models, so they load them apart.
     pub fn spans_slices(&self) -> bool {
-        matches!(self, Self::Sum | Self::Call(Call::Clip { .. } | Call::BeginStep { .. } | Call::Step(_) | Call::Exit))
+        matches!(
+            self,
+            Self::Sum | Self::Call(Call::Clip { .. } | Call::BeginStep { .. } | Call::Step(_) | Call::Exit)
+        )
     }
 }
 

@@ -1,4 +1,4 @@
-"""Has the sidecars do an optimizer's steps. The optimizer object keeps its settings, and nothing else."""
+"""Makes an optimizer's steps transactions. The sidecars compute those of AdamW, Adam and SGD themselves."""
 
 import functools
 import itertools
@@ -21,7 +21,8 @@ from .._runtime import memory, standby
 from .._runtime.device import device
 from .._runtime.watchdog import started
 from .._session import session
-from . import garbage, moments, skips, unsharded
+from . import custom, garbage, moments, skips, unsharded
+from .stand_ins import parameters as _parameters
 
 _Group = dict[str, Any]
 
@@ -30,26 +31,39 @@ class _Stepped(set[int]):
     """The numbers of the optimizers that have stepped in this process."""
 
 
-def check(optimizer: Optimizer) -> None:
-    """Raises unless the sidecars can do exactly what this optimizer would."""
-    if type(optimizer) not in moments.NAMES:
-        name = f"{type(optimizer).__module__}.{type(optimizer).__qualname__}"
-        raise Error(f"the optimizer {name} is not supported; use torch.optim.AdamW, Adam or SGD")
+def check(optimizer: object) -> Optimizer:
+    """Raises unless its steps can be exactly those of plain PyTorch."""
+    if not isinstance(optimizer, Optimizer):
+        raise Error(
+            f"shard() takes a torch.optim.Optimizer or a list of them, not a {type(optimizer).__name__}"
+        )
+    if not _is_fused(optimizer):
+        custom.check(optimizer)
     for group in optimizer.param_groups:
         _rule(optimizer, group)
+    return optimizer
 
 
-def moment_count(optimizer: Optimizer | None) -> int:
-    """How many arrays of state it keeps for each weight."""
-    if optimizer is None or not any(group.get("momentum", True) for group in optimizer.param_groups):
+def _is_fused(optimizer: Optimizer) -> bool:
+    if optimizer in session.optimizers:
+        return not custom.of(optimizer)
+    return type(optimizer) in moments.NAMES and not any(g.get("amsgrad") for g in optimizer.param_groups)
+
+
+def moment_count(optimizer: Optimizer) -> int:
+    """How many arrays of state the sidecars' own kernels keep for each weight."""
+    if not _is_fused(optimizer) or not any(group.get("momentum", True) for group in optimizer.param_groups):
         return 0
     return len(moments.NAMES[type(optimizer)])
 
 
-def _rule(optimizer: Optimizer, group: _Group) -> dict[str, Any]:
-    for option in ("amsgrad", "differentiable"):
-        if group.get(option):
-            raise Error(f"the optimizer option {option}=True is not supported; leave it off")
+def _rule(optimizer: Optimizer, group: _Group) -> dict[str, Any] | None:
+    if group.get("differentiable"):
+        raise Error("the optimizer option differentiable=True is not supported; leave it off")
+    if not _is_fused(optimizer):
+        return None
+    if group.get("amsgrad"):
+        raise Error("the optimizer option amsgrad=True cannot be turned on after shard(); set it before")
 
     def number(name: str, value: Any) -> float:
         if not math.isfinite(value):
@@ -69,17 +83,21 @@ def _rule(optimizer: Optimizer, group: _Group) -> dict[str, Any]:
 
 def attach(optimizer: Optimizer) -> None:
     """Takes over an optimizer whose parameters are sharded, with any state that it has."""
-    if optimizer in session.optimizers:
-        return _note_holder(optimizer)
-    session.optimizers[optimizer] = next(session.optimizer_numbers)
+    is_fused, is_new = _is_fused(optimizer), optimizer not in session.optimizers
+    if is_new:
+        session.optimizers[optimizer] = next(session.optimizer_numbers)
+        optimizer.register_step_post_hook(_after_step)
     _note_holder(optimizer)
+    if not is_fused:
+        custom.attach(optimizer)
+    if not (is_fused and is_new):
+        return
     for parameter in _parameters(optimizer):
         _write_state(optimizer, parameter, optimizer.state.pop(parameter, {}))
     moments.seal(optimizer)
     optimizer.register_state_dict_post_hook(_add_state, prepend=True)
     optimizer.register_load_state_dict_pre_hook(_take_state)
     optimizer.register_load_state_dict_post_hook(moments.seal_afresh, prepend=True)
-    optimizer.register_step_post_hook(_after_step)
 
 
 @functools.cache
@@ -92,6 +110,10 @@ def intercept_steps() -> None:
 
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Steps inside the closure. The optimizer's own code then finds no gradients, and does nothing."""
+    if (own := custom.of(optimizer)) and own.is_running:
+        return None
+    if own and not own.is_entered:
+        raise Error("call optimizer.step() itself, not its class's or one that was looked up before shard()")
     if not any(group["params"] for group in optimizer.param_groups):
         _refuse_empty()
     if optimizer not in session.optimizers:
@@ -105,7 +127,7 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
 
     def step() -> Any:
         loss = closure() if closure else None
-        _step(optimizer)
+        _step(optimizer, custom.own_step(optimizer, loss, args[1:], kwargs))
         return loss
 
     return (optimizer, step), {}
@@ -145,7 +167,7 @@ def thaw(parameters: Iterable[torch.Tensor]) -> None:
             parameter._stored.is_trained = True
 
 
-def _step(optimizer: Optimizer) -> None:
+def _step(optimizer: Optimizer, own_step: Callable[[], Any]) -> None:
     groups = []
     for group in optimizer.param_groups:
         if any(
@@ -163,9 +185,14 @@ def _step(optimizer: Optimizer) -> None:
     number, parameters = session.optimizers[optimizer], _parameters(optimizer)
     _note_holder(optimizer)
     _refuse_spent(number, parameters)
-    moments.seal(optimizer)
+    if not (own := custom.of(optimizer)):
+        moments.seal(optimizer)
     lost_writes.check()
     garbage.release()
+    # First, since it changes settings that the loop's state has.
+    if own and not session.is_replaying:
+        gradients.settle(parameters)
+        custom.compute(own, own_step)
     if (opens_iteration := loop.begin_step(optimizer)) is None:
         return gradients.consume(parameters)
     step = {"optimizer": number, "groups": groups, "opens_iteration": opens_iteration}
@@ -207,10 +234,6 @@ def _refuse_spent(number: int, parameters: list[ShardedParameter]) -> None:
                 f"{parameter._stored.name} is in two optimizers, and the other's step has used up its "
                 "gradient; give it to only one, or call zero_grad() and backward() between their steps"
             )
-
-
-def _parameters(optimizer: Optimizer) -> list[ShardedParameter]:
-    return [p for group in optimizer.param_groups for p in group["params"] if isinstance(p, ShardedParameter)]
 
 
 def _keyed(optimizer: Optimizer, state_dict: dict[str, Any]) -> list[tuple[int, ShardedParameter]]:

@@ -19,11 +19,11 @@ from .precision import DTYPE_NAMES
 
 
 def survey(
-    model: nn.Module, optimizer: Optimizer | None, may_be_empty: bool
+    model: nn.Module, optimizers: list[Optimizer], may_be_empty: bool
 ) -> tuple[dict[str, nn.Parameter], dict[str, torch.Tensor]]:
     """The parameters to shard, and the tensors that stay in the trainer."""
     named: dict[Any, str] = {parameter: name for name, parameter in model.named_parameters()}
-    for index, group in enumerate(optimizer.param_groups if optimizer else ()):
+    for index, group in enumerate(group for optimizer in optimizers for group in optimizer.param_groups):
         for position, parameter in enumerate(group["params"]):
             named.setdefault(parameter, f"optimizer.param_groups[{index}]['params'][{position}]")
 

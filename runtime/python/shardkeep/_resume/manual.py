@@ -19,7 +19,9 @@ def signs(is_first: bool) -> Signs:
                 counters[f"{_TARGET}{scope.name}.{name}"] = samples.digest(value)
             elif type(value) is int:
                 counters[f"{scope.name}.{name}"] = value
-    rates = [float(group["lr"]) for optimizer in session.optimizers for group in optimizer.param_groups]
+    rates = [
+        float(group.get("lr") or 0) for optimizer in session.optimizers for group in optimizer.param_groups
+    ]
     has_written, session.has_written = session.has_written and not is_first, False
     return Signs(counters, rates, has_written)
 

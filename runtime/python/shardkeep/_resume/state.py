@@ -1,8 +1,9 @@
 """The buffers of sharded models and the settings of their optimizers, which stay in the trainer."""
 
 import json
+import weakref
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -15,8 +16,18 @@ from .._session import Model, session
 from . import samples, serialize
 
 
+class _CustomOptimizer(Protocol):
+    """What its steps change besides the state of each parameter."""
+
+    def save(self) -> bytes: ...
+    def load(self, data: bytes) -> None: ...
+
+
 @dataclass
 class Trainer:
+    custom_optimizers: weakref.WeakKeyDictionary[Any, _CustomOptimizer] = field(
+        default_factory=weakref.WeakKeyDictionary
+    )
     recipes: torch.Tensor = field(default_factory=lambda: serialize.from_bytes(b"[]"))
     first_settings: dict[str, str] = field(default_factory=dict)
     """Each optimizer's numbers when a pass first saw it, as JSON."""
@@ -68,7 +79,8 @@ def restore_buffers(model: Model, tensors: dict[str, torch.Tensor]) -> None:
 
 
 def groups() -> dict[str, list[dict[str, Any]]]:
-    return {
+    customs = session[Trainer].custom_optimizers.items()
+    return {f"{session.optimizers[one]}/custom": [{"values": custom.save()}] for one, custom in customs} | {
         str(number): [
             {name: value for name, value in group.items() if _is_plain(value)} | {"params": _ids(group)}
             for group in optimizer.param_groups
@@ -99,6 +111,8 @@ def restore_groups(saved: dict[str, list[dict[str, Any]]], parameters: dict[int,
             group.update(
                 settings, params=group["params"] if ids == _ids(group) else [parameters[at] for at in ids]
             )
+        if (custom := session[Trainer].custom_optimizers.get(optimizer)) and f"{number}/custom" in saved:
+            custom.load(saved[f"{number}/custom"][0]["values"])
 
 
 def note_first_settings() -> None:

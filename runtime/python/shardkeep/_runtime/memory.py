@@ -89,18 +89,72 @@ def read_gradient(stored: Stored) -> torch.Tensor | None:
 
 def write(stored: Stored, value: torch.Tensor, moment: Moment | None = None, steps: int = 0) -> None:
     """Stores the first rank's `value` as the weights or a moment. Every rank of the slice must call it."""
-    registration = stored.lifetime.registration
-    if registration.is_lost or (stored.is_restored and session.is_replaying):
-        return _explain_replay()
-    registration.has_changed |= session.client.clock()[0] != registration.step
-    session.has_written = True
-    value = value.detach()
-    if (value.shape, value.stride()) != (stored.layout.shape, stored.layout.stride()):
-        value = torch.empty_like(stored.layout, dtype=value.dtype, device=value.device).copy_(value)
-    for start, piece, window in _pieces(_in_memory_order(value), torch.float32):
+    if not begin_write(stored):
+        return
+    for start, piece, window in _pieces(_as_stored(stored, value), torch.float32):
         if session.identity.data_rank == 0:
             bits.widen(piece, window)
         session.client.write((stored.id, moment, start, start + len(piece)), steps, started())
+
+
+def begin_write(stored: Stored) -> bool:
+    """Notes a write of weights or optimizer state, unless the job has its result or a later one already."""
+    registration = stored.lifetime.registration
+    if registration.is_lost or (stored.is_restored and session.is_replaying):
+        _explain_replay()
+        return False
+    registration.has_changed |= session.client.clock()[0] != registration.step
+    session.has_written = True
+    return True
+
+
+def _as_stored(stored: Stored, value: torch.Tensor) -> torch.Tensor:
+    value = value.detach()
+    if (value.shape, value.stride()) != (stored.layout.shape, stored.layout.stride()):
+        value = torch.empty_like(stored.layout, dtype=value.dtype, device=value.device).copy_(value)
+    return _in_memory_order(value)
+
+
+def draft_weights(stored: Stored, value: torch.Tensor) -> None:
+    """Sends the weights that this rank has computed for the step that has begun."""
+    for start, piece, window in _pieces(_as_stored(stored, value), torch.float32):
+        window.copy_(piece)
+        session.client.draft_weights(stored.id, start, start + len(piece))
+
+
+def draft_state(stored: Stored, optimizer: int, segments: dict[int, torch.Tensor], size: int) -> None:
+    """Sends a custom optimizer's state: `size` bytes, which are zero but for `segments`, each at its key."""
+    window = slab_tensor(WINDOW, torch.uint8)
+    with session.window_lock:
+        for start in range(0, max(size, 1), len(window)):
+            filled, end = 0, min(start + len(window), size)
+            for at, segment in segments.items():
+                if len(piece := segment[max(start - at, 0) : max(end - at, 0)]):
+                    first = max(at - start, 0)
+                    window[filled:first].zero_()
+                    window[first : (filled := first + len(piece))].copy_(piece)
+            window[filled : end - start].zero_()
+            session.client.draft_state(optimizer, stored.id, start, size)
+
+
+def state_bytes(stored: Stored, optimizer: int) -> int:
+    # A read past the end moves nothing.
+    return session.client.read_state(optimizer, stored.id, 1 << 62)
+
+
+def read_state(stored: Stored, optimizer: int) -> torch.Tensor:
+    """The bytes of a custom optimizer's state. One rank may call it alone."""
+    stored.check_readable()
+    window = slab_tensor(WINDOW, torch.uint8)
+    with session.window_lock:
+        data = torch.empty(
+            session.client.read_state(optimizer, stored.id, 0), dtype=torch.uint8, device="cpu"
+        )
+        for start in range(0, len(data), len(window)):
+            if start:
+                session.client.read_state(optimizer, stored.id, start)
+            data[start : start + len(window)].copy_(window[: len(data) - start])
+    return data
 
 
 @functools.cache
@@ -125,12 +179,16 @@ def share(tensor: torch.Tensor) -> None:
 
 def share_text(text: str) -> str:
     """The first rank's `text`. Every rank of the slice must call it."""
-    data = text.encode()
+    return share_bytes(text.encode()).decode()
+
+
+def share_bytes(data: bytes) -> bytes:
     size = torch.tensor([len(data)], device="cpu")
     share(size)
-    message = torch.tensor(list(data[: int(size)].ljust(int(size))), dtype=torch.uint8, device="cpu")
-    share(message)
-    return bytes(message.tolist()).decode()
+    message = bytearray(data[: int(size)].ljust(int(size)))
+    if message:
+        share(torch.frombuffer(message, dtype=torch.uint8))
+    return bytes(message)
 
 
 def _in_memory_order(tensor: torch.Tensor) -> torch.Tensor:

@@ -23,7 +23,6 @@ _CONFLICTS = {
     "enable_jit_checkpoint": "the sidecars are the ones to save on SIGTERM; give the job a checkpoint",
     "ignore_data_skip": "a restart goes on from its place in the data; remove it",
 }
-_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "sgd")
 
 
 def check(args: TrainingArguments) -> None:
@@ -45,8 +44,10 @@ def check(args: TrainingArguments) -> None:
 
 
 def check_optimizer(args: TrainingArguments) -> None:
-    if (name := OptimizerNames(args.optim).value) not in _OPTIMIZERS:
-        raise Error(f"optim={name!r} is not supported; use one of {', '.join(_OPTIMIZERS)}")
+    if (name := OptimizerNames(args.optim).value).endswith(("_layerwise", "lomo")):
+        raise Error(
+            f"optim={name!r} steps during backward, before the ranks' gradients are summed; use another"
+        )
 
 
 def join_job(args: TrainingArguments) -> None:
