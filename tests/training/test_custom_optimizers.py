@@ -161,8 +161,7 @@ REFUSED = {
 def test_an_optimizer_that_would_go_wrong_is_refused(job, message):
     join_group()
     with pytest.raises(shardkeep.Error, match=message):
-        pair = Pair(REFUSED[message])
-        pair.ours[0].step(lambda: regress(pair.model))
+        (pair := Pair(REFUSED[message])).ours[0].step(lambda: regress(pair.model))
 
 
 @on(ALONE)

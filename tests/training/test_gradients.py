@@ -2,10 +2,11 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 from jobs import ALONE, BF16, EVERY_LAYOUT, FP16, HYBRID, TWO, on
 from torch import nn
 from torch.testing import assert_close
-from twins import Twins, batch, mlp, regress
+from twins import Twins, batch, join_group, mlp, regress
 
 import shardkeep
 
@@ -101,6 +102,20 @@ def test_torchs_clipping_moves_no_gradient(job):
     assert shardkeep.stats()["sent_bytes"] == before
     twins.step()
     twins.check()
+
+
+@on(TWO)
+def test_a_collective_reads_a_copy_and_cannot_write(job):
+    join_group()
+    twins = Twins(lambda: mlp(1), sgd)
+    twins.backward()
+    ours, theirs = twins.model[0][0].weight, twins.plain[0][0].weight
+    for value, expected in ((ours.data, theirs.data), (ours.grad, theirs.grad)):
+        parts = [torch.empty_like(expected) for _ in range(2)]
+        dist.all_gather(parts, value)
+        assert_close(parts, [expected] * 2)
+        with pytest.raises(shardkeep.Error, match=r"would write to 0\.0\.weight"):
+            dist.all_reduce(value)
 
 
 @on(BF16, FP16)

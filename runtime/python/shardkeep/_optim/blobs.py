@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from .. import _torch
 from .._native import Error
 from .._resume import serialize
-from .._resume.serialize import Packed, Tag
+from .._resume.serialize import Encoded, Tag
 from .._runtime import memory
 from .._runtime.device import HOST
 from .._runtime.memory import Stored
@@ -45,14 +45,14 @@ def draft(optimizer: Optimizer, stored: Stored, state: State) -> None:
             attributes = _torch.tree_map_only(torch.Tensor, set_aside, vars(value))
             return Tag("object", [serialize.label_of(type(value)), attributes])
         raise Error(
-            f"{type(optimizer).__name__} keeps a {type(value).__name__} in its state for {stored.name}, which "
-            "cannot be stored; use an optimizer whose state is plain tensors, numbers and containers of them"
+            f"{type(optimizer).__name__} keeps a {type(value).__name__} in its state for {stored.name}, "
+            "which cannot be stored; use an optimizer whose state is tensors, numbers and containers of them"
         )
 
     if state:
         description = _torch.tree_map_only(torch.Tensor, set_aside, dict(state))
-        frozen = serialize.freeze(description, describe)
-        header = serialize.freeze([type(optimizer).__name__, [len(s) for s in segments], frozen.data]).data
+        frozen = serialize.encode(description, describe)
+        header = serialize.encode([type(optimizer).__name__, [len(s) for s in segments], frozen.data]).data
         segments.insert(0, serialize.from_bytes(_LENGTH.pack(len(header)) + header))
     starts = _starts([len(segment) for segment in segments])
     memory.draft_state(
@@ -71,12 +71,12 @@ def _starts(lengths: list[int]) -> list[int]:
 def read(
     optimizer: Optimizer, stored: Stored, device: torch.device = HOST, with_scalars: bool = False
 ) -> State:
-    """A copy, with its tensors on `device`. A scalar that was on the host stays there, unless `with_scalars`."""
+    """A copy on `device`. A scalar that was on the host stays there, unless `with_scalars`."""
     data = memory.read_state(stored, session.optimizers[optimizer])
     if not len(data):
         return {}
     end = _LENGTH.size + _LENGTH.unpack(_bytes(data[: _LENGTH.size]))[0]
-    kind, lengths, description = serialize.thaw(Packed(_bytes(data[_LENGTH.size : end])))
+    kind, lengths, description = serialize.decode(Encoded(_bytes(data[_LENGTH.size : end])))
     if kind != type(optimizer).__name__:
         session.client.fail(
             "ModelMismatch",
@@ -99,7 +99,7 @@ def read(
         tensor.as_strided((tensor.numel(),), (1,)).copy_(memory.view(dtype))
         return tensor
 
-    state: State = serialize.thaw(Packed(description), revive)
+    state: State = serialize.decode(Encoded(description), revive)
     return state
 
 

@@ -43,10 +43,10 @@ class Custom:
 
     def save(self) -> bytes:
         values = stand_ins.shared(self.view.optimizer, self.view.others)
-        return stand_ins.pack(self.view.optimizer, {k: v for k, v in values.items() if k in self.changed})
+        return stand_ins.encode(self.view.optimizer, {k: v for k, v in values.items() if k in self.changed})
 
     def load(self, data: bytes) -> None:
-        values = stand_ins.unpack(self.view.optimizer, data)
+        values = stand_ins.decode(self.view.optimizer, data)
         stand_ins.update(self.view.optimizer, self.view.others, values)
         self.changed |= values.keys()
 
@@ -107,9 +107,7 @@ def own_step(
 
         def closure() -> Any:
             if not losses:
-                raise Error(
-                    f"{type(optimizer).__name__} runs its closure twice in a step, which is not supported"
-                )
+                raise Error(f"{type(optimizer).__name__} runs its closure twice in a step; use another")
             return losses.pop()
 
         positional = (closure, *args[1:]) if args and args[0] else args
@@ -148,7 +146,7 @@ def compute(custom: Custom, call: Callable[[], Any]) -> None:
             f"the step of {type(optimizer).__name__} has begun to combine values of different parameters, "
             "which it did not at first; its work cannot be divided among the ranks"
         )
-    custom.load(memory.share_bytes(stand_ins.pack(optimizer, changes[0]) if changes else b""))
+    custom.load(memory.share_bytes(stand_ins.encode(optimizer, changes[0]) if changes else b""))
 
 
 def _find_division(custom: Custom, runner: Runner) -> None:
@@ -165,9 +163,7 @@ def _find_division(custom: Custom, runner: Runner) -> None:
 
 @functools.cache
 def _explain_whole(name: str) -> None:
-    say(
-        f"the step of {name} needs all its parameters at once, so one rank computes it, and holds all its state"
-    )
+    say(f"the step of {name} needs all its parameters at once, so rank 0 computes it alone")
 
 
 def _settings(custom: Custom) -> str:

@@ -67,7 +67,7 @@ class StateView(MutableMapping[Any, Any]):
         return key in self.others
 
     def get(self, key: Any, default: Any = None) -> Any:
-        return self[key] if key in self else default
+        return self[key] or default if isinstance(key, ShardedParameter) else self.others.get(key, default)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self.others[refuse_change() if isinstance(key, ShardedParameter) else key] = value

@@ -77,7 +77,7 @@ class Runner:
             for parameter, operand in batch.items():
                 for name in vars(operand.weights).keys() - vars(parameter).keys():
                     raise Error(
-                        f"{type(optimizer).__name__} keeps {name} as an attribute of {parameter._stored.name}, "
+                        f"{type(optimizer).__name__} sets {name} on {parameter._stored.name}, "
                         "where it would be lost; keep it in optimizer.state"
                     )
                 operand.state = optimizer.state.get(operand.weights, {})

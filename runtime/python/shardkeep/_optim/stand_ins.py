@@ -17,7 +17,7 @@ from .. import _torch
 from .._native import Error
 from .._params.gradients import ShardedParameter
 from .._resume import serialize
-from .._resume.serialize import Packed, Tag
+from .._resume.serialize import Encoded, Tag
 from .blobs import State
 
 Key = tuple[int | str, Any]
@@ -107,26 +107,26 @@ def _describe(value: Any) -> Tag:
 
 
 def fingerprints(values: Shared) -> dict[Key, bytes]:
-    return {key: serialize.freeze(value, _describe).data for key, value in values.items()}
+    return {key: serialize.encode(value, _describe).data for key, value in values.items()}
 
 
-def pack(optimizer: Optimizer, values: Shared) -> bytes:
+def encode(optimizer: Optimizer, values: Shared) -> bytes:
     def describe(value: Any) -> Tag:
         if (tag := _describe(value)).kind == "object":
             raise Error(
-                f"the step of {type(optimizer).__name__} keeps a new {type(value).__name__} in the optimizer, "
+                f"the step of {type(optimizer).__name__} keeps a new {type(value).__name__}, "
                 "which cannot be sent to other ranks or kept for a restart; make it in __init__"
             )
         return tag
 
-    return serialize.freeze(values, describe).data
+    return serialize.encode(values, describe).data
 
 
-def unpack(optimizer: Optimizer, data: bytes) -> Shared:
+def decode(optimizer: Optimizer, data: bytes) -> Shared:
     def revive(tag: Tag) -> Any:
         if tag.kind == "generator":
             return torch.Generator(tag.body[0]).set_state(tag.body[1])
         return next(p for p in parameters(optimizer) if p._stored.id == tag.body)
 
-    values: Shared = serialize.thaw(Packed(data), revive)
+    values: Shared = serialize.decode(Encoded(data), revive)
     return values

@@ -58,6 +58,8 @@ class Gradient(views.View):
                 "GradScaler cannot unscale gradients that are summed in the sidecars; remove it and call "
                 "shardkeep.backward(loss), which scales the loss if the job's precision is fp16"
             )
+        if views.is_collective(op):
+            return views.run_collective(op, args, kwargs, Gradient)
         gradients = list(views.among((*args, *kwargs.values()), Gradient))
         if _torch.is_composite(op, device()):
             return op.decompose(*args, **kwargs)

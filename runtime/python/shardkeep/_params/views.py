@@ -46,6 +46,23 @@ def written(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> li
     ]
 
 
+def is_collective(op: OpOverload) -> bool:
+    return op.namespace in ("c10d", "_c10d_functional")
+
+
+def run_collective(op: OpOverload, args: Any, kwargs: Any, kind: type[V]) -> Any:
+    """A collective goes on after its operator has returned, so it reads a copy, and cannot write."""
+    # Those of c10d write to their first argument, and do not say so.
+    is_undeclared = op.namespace == "c10d" and op.name() != "c10d::send"
+    for view in among(args[:1] if is_undeclared else written(op, args, kwargs), kind):
+        raise Error(
+            f"{op} would write to {view._stored.name} or its gradient, which shardkeep already keeps equal "
+            "on all data ranks; leave the call out, or give it a clone()"
+        )
+    args, kwargs = _torch.tree_map_only(kind, torch.clone, (args, kwargs))
+    return op(*args, **kwargs)
+
+
 def changes_layout(op: OpOverload) -> bool:
     return torch.Tag.inplace_view in op.tags
 

@@ -109,6 +109,8 @@ def _handler(op: OpOverload) -> _Handler:
     if op is _torch.CAN_ASSIGN_DATA:
         # Otherwise `module.half()` would replace the parameter, rather than assign to its `.data`.
         return lambda *_: True
+    if views.is_collective(op):
+        return functools.partial(views.run_collective, kind=Weight)
     # Inference mode hands over composite operators whole, and `reshape` may or may not make a view.
     if _torch.is_composite(op, device()):
         return lambda op, args, kwargs: op.decompose(*args, **kwargs)

@@ -45,9 +45,7 @@ def check(args: TrainingArguments) -> None:
 
 def check_optimizer(args: TrainingArguments) -> None:
     if (name := OptimizerNames(args.optim).value).endswith(("_layerwise", "lomo")):
-        raise Error(
-            f"optim={name!r} steps during backward, before the ranks' gradients are summed; use another"
-        )
+        raise Error(f"optim={name!r} steps during backward, before gradients are summed; use another")
 
 
 def join_job(args: TrainingArguments) -> None:
