@@ -22,6 +22,7 @@ from bench_operator import operator
 from bench_recovery import recovery
 from bench_resume import kills, loop_state
 from bench_runs import ALLOCATORS, BIN
+from bench_simulation import simulation
 from bench_soak import soak
 from bench_training import training, variants
 from bench_tuning import chunks, growth, tensors, traffic
@@ -89,6 +90,7 @@ PARTS = {
         kills,
         soak,
         operator,
+        simulation,
     )
 }
 

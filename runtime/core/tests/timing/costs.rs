@@ -1,4 +1,4 @@
-//! What things take on pods of eight H100s, in seconds and bytes. docs/gpus.md says where each figure comes from.
+//! What things take on pods of eight H100s, in seconds and bytes. docs/benchmarks.md states them as assumptions.
 
 use shardkeep_core::{CollectiveOp, Launch, Pattern, Rank, Region, Use};
 

@@ -21,13 +21,14 @@ const USUAL: Hardware = Hardware { bandwidth: 1.0, contends: false };
 fn job(model: Llama, replicas: usize, shards: usize, peer_copies: usize) -> Job {
     let axes = [(Role::Replicate, replicas), (Role::Shard, shards)];
     let axes = axes.map(|(role, size)| Axis { name: format!("{role:?}"), role, size });
-    Job { model, grid: Grid { axes: axes.into() }, peer_copies, hardware: USUAL }
+    Job { model, grid: Grid { axes: axes.into() }, peer_copies, reduce_in_fp32: true, hardware: USUAL }
 }
 
 fn main() {
     let only = std::env::args().nth(1).unwrap_or_default();
     for (name, job) in [
         ("1B on 8", job(LLAMA_1B, 1, 8, 0)),
+        ("1B on 8, sums in bf16", Job { reduce_in_fp32: false, ..job(LLAMA_1B, 1, 8, 0) }),
         ("8B on 8", job(LLAMA_8B, 1, 8, 0)),
         ("8B on 16", job(LLAMA_8B, 1, 16, 0)),
         ("8B on 16, a peer copy", job(LLAMA_8B, 1, 16, 1)),

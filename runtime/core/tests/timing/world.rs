@@ -24,6 +24,7 @@ pub struct Job {
     pub model: Llama,
     pub grid: Grid,
     pub peer_copies: usize,
+    pub reduce_in_fp32: bool,
     pub hardware: Hardware,
 }
 
@@ -74,7 +75,7 @@ struct World {
     marks: Vec<f64>,
 }
 
-/// Runs a job with the default settings for GPUs. It panics on a deadlock, or if anything goes through the host.
+/// Runs a job in bf16 with sizes of `auto`. It panics on a deadlock, or if anything goes through the host.
 pub fn run(job: &Job) -> Outcome {
     let mut world = World::new(job);
     while let Some(((now, _), (rank, happening))) = world.agenda.pop_first() {
@@ -98,7 +99,7 @@ impl World {
         let config = Config {
             has_gpu: true,
             precision: Dtype::Bf16,
-            reduce_in_fp32: true,
+            reduce_in_fp32: job.reduce_in_fp32,
             room: Room { gpu_bytes: costs::GPU_BYTES, ranks: RANKS_PER_POD, ..Room::ANY },
             ..Config::new(job.grid.clone())
         };
