@@ -140,6 +140,8 @@ pub enum FromLauncher {
     Idle,
     /// The pod must stop. Answered by [`ToLauncher::End`], after a checkpoint if one is due.
     Leave(Failure),
+    /// The sidecar has said nothing for a while.
+    Ping,
 }
 
 /// What a launcher is sent.
@@ -158,6 +160,8 @@ pub enum ToLauncher {
         /// Whether they should first show where they are.
         dumps_stacks: bool,
     },
+    /// The answer to a `Ping`.
+    Pong,
     /// The last message, which may come without a `Start`.
     End(Outcome),
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use shardkeep_core::{Event, Rank};
 use shardkeep_pod::{Failure, reason};
 use shardkeep_protocol::server::serve_each;
-use shardkeep_protocol::{Connection, FromLauncher, Hello, Identity, ToTrainer};
+use shardkeep_protocol::{Connection, FromLauncher, Hello, Identity, ToLauncher, ToTrainer};
 
 use crate::mailbox::Input;
 use crate::pod::Pod;
@@ -102,6 +102,7 @@ fn launcher(connection: &Arc<Connection>, pod: &Arc<Pod>) -> io::Result<()> {
             }
             FromLauncher::Crashed(failure) => pod.change(|state| state.trainer_crashed(failure)),
             FromLauncher::Failed(failure) => pod.end_attempt(Cause::Failed(failure)),
+            FromLauncher::Ping => pod.change(|state| state.outbox.push(ToLauncher::Pong)),
             FromLauncher::Idle => pod.change(State::trainers_stopped),
             FromLauncher::Leave(interruption) => pod.spawn("leave", |pod| pod.leave(interruption)),
         }

@@ -3,6 +3,7 @@
 mod args;
 pub mod command;
 mod exit_file;
+mod liveness;
 mod output;
 mod report;
 mod standby;
@@ -18,6 +19,7 @@ use std::{fs, io, thread};
 
 pub use args::Args;
 use command::{Job, Script};
+use liveness::SILENCE_LIMIT;
 use rustix::process::{Pid, Signal, kill_process};
 use shardkeep_pod::{Failure, Outcome, Progress, reason};
 use shardkeep_protocol::{Assignment, Connection, FromLauncher, Hello, ToLauncher};
@@ -120,7 +122,7 @@ impl Launcher<'_> {
                 Some(News::Message(ToLauncher::Stop { dumps_stacks })) => self.stop(dumps_stacks),
                 Some(News::Message(ToLauncher::End(outcome))) => return outcome,
                 Some(News::Lost(failure)) => lost = self.interruption.clone().or(Some(failure)),
-                None => {}
+                Some(News::Message(ToLauncher::Pong)) | None => {}
             }
             if let Some(failure) = lost.or_else(|| self.report_exits()) {
                 return Outcome { progress: self.progress.clone(), failure: Some(failure) };
@@ -291,9 +293,18 @@ fn host_sidecar(command: &[OsString]) -> Result<Option<Pid>> {
 /// Passes on what the sidecar says, and returns why it says no more.
 fn listen(socket: &Path, is_local: bool, tell: &dyn Fn(News)) -> Failure {
     let gone = || Failure::new(reason::POD_LOST, "the pod's sidecar is gone");
+    let is_silent =
+        |error: &io::Error| matches!(error.kind(), io::ErrorKind::TimedOut | io::ErrorKind::WouldBlock);
+    let silent = || {
+        Failure::new(
+            reason::POD_LOST,
+            format!("the pod's sidecar has not answered for {} s", SILENCE_LIMIT.as_secs()),
+        )
+    };
     // A local run starts a launcher only once its sidecar has listened.
     let sidecar = match connect(socket, if is_local { Duration::ZERO } else { CONNECT_TIMEOUT }) {
         Ok(sidecar) => Arc::new(sidecar),
+        Err(error) if is_silent(&error) => return silent(),
         Err(error) if is_local && error.kind() != io::ErrorKind::InvalidData => return gone(),
         Err(error) => {
             let message = format!("cannot reach the sidecar at {}: {error}; see its log", socket.display());
@@ -302,8 +313,9 @@ fn listen(socket: &Path, is_local: bool, tell: &dyn Fn(News)) -> Failure {
     };
     tell(News::Connected(sidecar.clone()));
     loop {
-        match sidecar.receive() {
+        match liveness::receive(&sidecar, SILENCE_LIMIT) {
             Ok(message) => tell(News::Message(message)),
+            Err(error) if is_silent(&error) => return silent(),
             Err(error) if error.kind() == io::ErrorKind::InvalidData => {
                 return Failure::new(reason::RUNTIME_FAILED, format!("the sidecar sent {error}"));
             }
@@ -322,7 +334,11 @@ fn connect(socket: &Path, timeout: Duration) -> io::Result<Connection> {
             {
                 thread::sleep(POLL);
             }
-            stream => return Connection::open(stream?, Hello::Launcher),
+            stream => {
+                let stream = stream?;
+                stream.set_read_timeout(Some(SILENCE_LIMIT))?;
+                return Connection::open(stream, Hello::Launcher);
+            }
         }
     }
 }
