@@ -92,6 +92,8 @@ pub fn roster(
         peers: pods.iter().map(|pod| Some(SocketAddr::new(pod.ip?, PEER_PORT))).collect::<Option<_>>()?,
         names: pods.iter().map(|pod| pod.name.clone()).collect(),
         nodes: pods.iter().map(|pod| pod.node.clone()).collect(),
+        // Whoever can read the uid can read the job's status too.
+        status_token: job.uid(),
         past: Past {
             step: recorded.step,
             restarts: recorded.restarts,

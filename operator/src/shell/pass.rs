@@ -33,7 +33,7 @@ pub(super) async fn reconcile(job: &TrainingJob, context: &Context) -> kube::Res
     let stalled = observed.stalled().filter(|_| !old.phase.is_finished());
     let mut reports = Reports { refusal, ..Reports::default() };
     if let Some(ip) = polled {
-        reports.progress = context.progress.get(&uid, polls::progress(ip)).await;
+        reports.progress = context.progress.get(&uid, polls::progress(ip, &uid)).await;
     }
     if let Some(pod) = stalled {
         reports.warning = context.warnings.get(&uid, polls::warning(&context.client, job, &pod.name)).await;

@@ -63,9 +63,9 @@ impl LastAnswers {
         let silent =
             pods.iter_mut().filter(|pod| pod.silent_since.is_some() && !pod.stopped).map(async |pod| {
                 let answers = match pod.ip {
-                    Some(ip) => {
-                        timeout(POLL_TIMEOUT, progress(ip)).await.is_ok_and(|answer| answer.is_some())
-                    }
+                    Some(ip) => timeout(POLL_TIMEOUT, progress(ip, job_uid))
+                        .await
+                        .is_ok_and(|answer| answer.is_some()),
                     None => false,
                 };
                 let last = if answers { Some(Timestamp::now()) } else { before.get(&pod.name).copied() };
@@ -81,8 +81,8 @@ impl LastAnswers {
     }
 }
 
-pub async fn progress(ip: IpAddr) -> Option<Progress> {
-    get(SocketAddr::new(ip, STATUS_PORT))
+pub async fn progress(ip: IpAddr, token: &str) -> Option<Progress> {
+    get(SocketAddr::new(ip, STATUS_PORT), token)
         .await
         .inspect_err(|error| tracing::debug!(%ip, "no progress: {error}"))
         .ok()
@@ -99,9 +99,14 @@ pub async fn warning(client: &Client, job: &TrainingJob, pod: &str) -> Option<Ca
 }
 
 /// HTTP/1.0, so that the answer is not chunked and ends with the connection.
-async fn get(address: SocketAddr) -> io::Result<Progress> {
+async fn get(address: SocketAddr, token: &str) -> io::Result<Progress> {
     let mut stream = TcpStream::connect(address).await?;
-    stream.write_all(format!("GET {STATUS_PATH} HTTP/1.0\r\nHost: {address}\r\n\r\n").as_bytes()).await?;
+    stream
+        .write_all(
+            format!("GET {STATUS_PATH} HTTP/1.0\r\nHost: {address}\r\nAuthorization: Bearer {token}\r\n\r\n")
+                .as_bytes(),
+        )
+        .await?;
     let mut answer = String::new();
     stream.take(MAX_ANSWER_BYTES).read_to_string(&mut answer).await?;
     let (_, body) = (answer.split_once("\r\n\r\n").filter(|(head, _)| head.split(' ').nth(1) == Some("200")))

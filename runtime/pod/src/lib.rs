@@ -49,6 +49,9 @@ pub struct Roster {
     /// Each pod's node, so that copies go to others.
     #[serde(default)]
     pub nodes: Vec<String>,
+    /// The bearer token without which [`STATUS_PATH`] shows only counts, since its text may quote a trainer.
+    #[serde(default)]
+    pub status_token: Option<String>,
     /// How far the job had come when this generation began.
     #[serde(default)]
     pub past: Past,

@@ -5,7 +5,7 @@ use std::net::{TcpListener, TcpStream};
 use std::sync::Arc;
 use std::time::Duration;
 
-use shardkeep_pod::{METRICS_TYPE, STATUS_PATH};
+use shardkeep_pod::{METRICS_TYPE, Progress, STATUS_PATH};
 use shardkeep_protocol::server::{WithDeadline, serve_strangers};
 
 use crate::metrics;
@@ -30,7 +30,7 @@ fn respond(stream: &TcpStream, pod: &Pod) -> io::Result<()> {
         .first()
         .and_then(|line| line.strip_prefix("GET ")?.split([' ', '?']).next())
     {
-        Some(STATUS_PATH) => ("200 OK", "application/json", serde_json::to_string(&pod.state().progress())?),
+        Some(STATUS_PATH) => ("200 OK", "application/json", serde_json::to_string(&progress(pod, &head))?),
         Some("/metrics") => {
             ("200 OK", METRICS_TYPE, metrics::encode(&pod.state()).map_err(io::Error::other)?)
         }
@@ -38,4 +38,15 @@ fn respond(stream: &TcpStream, pod: &Pod) -> io::Result<()> {
     };
     let headers = format!("Content-Type: {kind}\r\nContent-Length: {}\r\nConnection: close", body.len());
     stream.write_all(format!("HTTP/1.1 {status}\r\n{headers}\r\n\r\n{body}").as_bytes())
+}
+
+/// All of it for a request with the roster's token, and for any other only what a probe needs.
+fn progress(pod: &Pod, head: &[String]) -> Progress {
+    let state = pod.state();
+    let progress @ Progress { generation, step, restarts, .. } = state.progress();
+    let given = head.iter().find_map(|line| Some(line.split_once(": Bearer ")?.1));
+    match state.roster().and_then(|roster| roster.status_token.as_deref()) {
+        Some(token) if given != Some(token) => Progress { generation, step, restarts, ..Progress::default() },
+        _ => progress,
+    }
 }

@@ -130,6 +130,7 @@ impl<'a> Pods<'a> {
             master: self.master.0,
             names: self.names.clone(),
             nodes: Vec::new(),
+            status_token: None,
             past: self.past.clone(),
             policy: self.policy.clone(),
         };

@@ -26,6 +26,7 @@ impl Status {
         let notable = self.waiting.values().find(|(since, _)| now >= *since + NOTABLE_WAIT);
         Progress {
             state_bytes: self.stats.values().map(|stats| stats.state_bytes).sum(),
+            host_bytes: self.stats.values().map(|stats| stats.host_bytes).sum(),
             waiting: self.alert.as_ref().or(notable.map(|(_, why)| why)).cloned(),
             ..self.progress.clone()
         }

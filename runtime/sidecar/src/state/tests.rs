@@ -81,7 +81,16 @@ impl Job {
         let (past, policy, master) = (self.past.clone(), self.policy.clone(), ([0; 4], 0).into());
         let mut state = State::new(index);
         let (peers, names, nodes) = Default::default();
-        state.set_roster(Roster { generation: 1, peers, master, names, nodes, past, policy });
+        state.set_roster(Roster {
+            generation: 1,
+            peers,
+            master,
+            names,
+            nodes,
+            status_token: None,
+            past,
+            policy,
+        });
         Pod { state, round: self.round, ..Pod::default() }
     }
 
