@@ -787,6 +787,12 @@ spec:
                     format: uint32
                     minimum: 0.0
                     type: integer
+                  canHandOver:
+                    description: >-
+                      Whether the pods have room for the state of one that leaves, once they have
+                      said.
+                    nullable: true
+                    type: boolean
                   checkpoint:
                     description: The checkpoint then.
                     nullable: true

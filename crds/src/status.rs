@@ -100,6 +100,9 @@ pub struct RosterStatus {
     pub queue: Option<String>,
     /// The most memory that the first sidecar of this set has held.
     pub memory_bytes: u64,
+    /// Whether the pods have room for the state of one that leaves, once they have said.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub can_hand_over: Option<bool>,
 }
 
 /// Only the operator fills in a status.

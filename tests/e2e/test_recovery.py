@@ -1,5 +1,7 @@
 """Jobs outlive what a cluster does to them, and complete."""
 
+import functools
+import json
 import os
 import re
 
@@ -93,6 +95,26 @@ def test_with_a_peer_copy_no_step_is_lost(namespace, operator):
         cluster.kubectl("wait", f"node/{node}", "--for=condition=Ready", "--timeout=1m")
     assert job.completes()["restarts"] == 4
     namespace.wait_for_events(("Warning", "Restarted"))
+
+
+def test_a_default_job_outlives_a_drain_of_each_node_and_the_loss_of_its_secret(namespace):
+    job = Job(namespace, recovery={"standby": False})
+    namespace.kubectl("delete", "secrets", "--selector=shardkeep.dev/job")
+
+    def drain(node):
+        own = ["--pod-selector=shardkeep.dev/job=job", "--delete-emptydir-data", "--timeout=100s"]
+        try:
+            namespace.kubectl("drain", node, *own)
+        finally:
+            namespace.kubectl("uncordon", node)
+
+    for node in [pod["spec"]["nodeName"] for pod in namespace.pods()]:
+        job.outlives(functools.partial(drain, node))
+
+    path = f"/api/v1/namespaces/{namespace.name}/pods/{name(namespace.pods()[0])}:29401/proxy/status"
+    shown = json.loads(namespace.cluster.kubectl("get", "--raw", path))
+    assert (shown["step"] > 0, shown["lastRestart"]) == (True, None)
+    assert job.completes()["restarts"] >= 2
 
 
 def test_with_a_checkpoint_a_job_is_evicted_suspended_and_resized(namespace):

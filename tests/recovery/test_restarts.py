@@ -44,6 +44,15 @@ def test_with_no_copy_it_comes_from_a_checkpoint_which_an_evicted_pod_writes_fir
     result.equals(undisturbed).says("restart 1, from step 5", "restart 2, from step 5")
 
 
+def test_with_neither_an_evicted_pod_hands_its_state_to_the_others(tmp_path, undisturbed):
+    result = run(
+        tmp_path, "recovery.maxRestarts=0", faults=[[3, "forward", 1, "evict"], [8, "backward", 0, "evict"]]
+    )
+    result.equals(undisturbed).says(
+        "restart 1, from step 3", "hands its state of step 8", "restart 2, from step 8"
+    )
+
+
 def test_with_neither_the_job_fails_and_never_starts_over(tmp_path):
     result = run(tmp_path, "replicas=1", faults=[[4, "forward", 0, "kill the sidecar"]], code=1)
     result.says("StateLost", "set recovery.peerCopies or checkpoint")

@@ -120,7 +120,7 @@ pub fn has_long_grace(job: &TrainingJob) -> bool {
         .template
         .iter()
         .any(|template| template.spec.rest.contains_key("terminationGracePeriodSeconds"));
-    !is_set && job.spec.checkpoint.is_some()
+    !is_set && (job.spec.checkpoint.is_some() || job.spec.replicas > 1)
 }
 
 /// The same pod, but a trainer container that is killed, as for lack of memory, comes back beside its sidecar.

@@ -18,13 +18,18 @@ pub fn verdict(job: &TrainingJob, status: &TrainingJobStatus) -> (bool, Cause) {
     let spans = |role| job.spec.settings().is_ok_and(|settings| settings.spans_pods(role));
     let has_copies = spans(Role::Replicate) || job.spec.recovery.peer_copies > 0 && spans(Role::Shard);
     let is_store_down = status.condition("Checkpointed").is_some_and(|last| last.reason == CHECKPOINT_FAILED);
-    let fix = match job.spec.checkpoint {
-        _ if has_copies => None,
-        Some(_) => is_store_down.then_some("checkpoints fail: see the Checkpointed condition"),
-        None if spans(Role::Shard) => {
+    let fix = match (&job.spec.checkpoint, roster.can_hand_over) {
+        (_, None | Some(true)) if has_copies => None,
+        (Some(_), _) => is_store_down.then_some("checkpoints fail: see the Checkpointed condition"),
+        _ if !spans(Role::Shard) => Some("no other pod can take over a pod's state: set checkpoint"),
+        (_, Some(false)) => {
+            Some("the pods have no room for each other's state: set checkpoint, or give them more memory")
+        }
+        // An earlier release never says.
+        (_, None) if status.step > 0 => {
             Some("nothing else has a pod's state: set checkpoint or recovery.peerCopies")
         }
-        None => Some("no other pod can take over a pod's state: set checkpoint"),
+        _ => None,
     };
     if let Some(fix) = fix {
         return (false, Cause::new(WOULD_LOSE_STATE, format!("evictions are refused, because {fix}")));

@@ -43,7 +43,7 @@ pub fn advance(
     if is_spent(job, observed, &status.roster, is_quiet) {
         (status.roster.pods, status.roster.is_live) = (vec![next; wanted(job)], false);
         (status.roster.founded, status.roster.has_run) = (next, false);
-        (status.roster.image, status.roster.memory_bytes) = (None, 0);
+        (status.roster.image, status.roster.memory_bytes, status.roster.can_hand_over) = (None, 0, None);
         status.roster.queue = job.labels().get(QUEUE_LABEL).cloned();
         return Ok(());
     }
@@ -59,8 +59,19 @@ pub fn advance(
         let gone = || (Loss { what: format!("pod {index} was deleted"), fault: None }, Retry::Always);
         let loss = pod.map_or_else(|| is_enrolled.then(gone), |pod| blame::loss(job, pod, is_enrolled, now));
         let Some((loss, retry)) = loss else { continue };
+        // Whether a pod that had notice did hand its state over is for the sidecars to say, if any are left.
+        let had_notice = loss.fault.is_none() && pod.is_none_or(|pod| pod.silent_since.is_none());
+        let holders = status.roster.pods.iter().filter(|&&made_for| made_for <= status.roster.generation);
+        let has_handed_over = had_notice && status.roster.can_hand_over == Some(true) && holders.count() > 1;
         // Pods that go together, as on one node, are one breakdown.
-        charge(job, status, &loss, retry, is_enrolled, std::mem::replace(&mut is_whole, false))?;
+        charge(
+            job,
+            status,
+            &loss,
+            retry,
+            is_enrolled && !has_handed_over,
+            std::mem::replace(&mut is_whole, false),
+        )?;
         if status.roster.pods[index] == next - 1 && !status.roster.pods.contains(&next) {
             back_off(status, is_enrolled, now);
         }

@@ -90,3 +90,37 @@ fn the_long_grace_period_lasts_only_while_there_is_state_to_save() {
     world.pods[1]["metadata"]["annotations"] = pod["metadata"]["annotations"].clone();
     assert_eq!(world.actions(), []);
 }
+
+fn default_job(can_hand_over: Option<bool>) -> World {
+    let mut world = World::training();
+    world.reports.progress = Some(Progress { generation: 1, step: 3, can_hand_over, ..Progress::default() });
+    world.settle();
+    world.reports.progress = None;
+    world
+}
+
+#[test]
+fn a_default_job_lets_a_pod_go_only_if_the_others_can_take_its_state() {
+    for (can_hand_over, pods, words) in
+        [(Some(true), 1, "Recoverable"), (Some(false), 2, "more memory"), (None, 2, "peerCopies")]
+    {
+        let mut world = default_job(can_hand_over);
+        assert_eq!(kept(&mut world), pods);
+        assert_holds(&world.says("Evictable"), &[words]);
+    }
+}
+
+#[test]
+fn its_pod_is_replaced_if_it_had_notice_and_another_is_left() {
+    let mut world = default_job(Some(true));
+    world.delete(1);
+    *world.trainer(1) = failed("Interrupted", "");
+    assert_eq!(world.settle().unwrap().generation, 2);
+    let harms: [fn(&mut World); 2] =
+        [|world| world.pods.clear(), |world| *world.trainer(1) = failed("PodLost", "")];
+    for harm in harms {
+        let mut world = default_job(Some(true));
+        harm(&mut world);
+        assert_holds(&world.says("Failed"), &["StateLost"]);
+    }
+}

@@ -132,6 +132,8 @@ pub struct Progress {
     pub state_bytes: u64,
     /// Bytes of the host's memory that the sidecar holds, caches included.
     pub host_bytes: u64,
+    /// Whether the other pods have, or have room to take, the state of one that leaves. Unknown before a step.
+    pub can_hand_over: Option<bool>,
     /// What the pod is waiting for, if that is taking long.
     pub waiting: Option<String>,
     /// How often the trainers were restarted.

@@ -34,6 +34,9 @@ pub(crate) struct Engine<'a, D: Device> {
     is_claimed: bool,
     is_computing: bool,
     waiting: Option<&'static str>,
+    is_restored: bool,
+    /// The size of the state when its room for a hand-over was last worked out.
+    checked_bytes: Option<u64>,
     started: Instant,
 }
 
@@ -59,6 +62,8 @@ impl<'a, D: Device> Engine<'a, D> {
             is_claimed: false,
             is_computing: false,
             waiting: None,
+            is_restored: false,
+            checked_bytes: None,
             started: Instant::now(),
         })
     }
@@ -177,7 +182,10 @@ impl<'a, D: Device> Engine<'a, D> {
                 Action::Run(work) => self.enqueue(Task::Run(work)),
                 Action::Commit(work) => self.enqueue(Task::Commit(work)),
                 Action::Label(span) => self.enqueue(Task::Label(span)),
-                Action::Committed(clock) => self.pod.change(|state| state.commit(clock)),
+                Action::Committed(clock) => {
+                    self.check_handover();
+                    self.pod.change(|state| state.commit(clock));
+                }
                 Action::Save(snapshot) => self.enqueue(Task::Save(Box::new(snapshot))),
                 Action::Send(to, message) => self.peers.send(rank, to, message).map_err(|error| {
                     Failure::runtime(format!("rank {rank} cannot tell rank {to}: {error}"))
@@ -188,6 +196,10 @@ impl<'a, D: Device> Engine<'a, D> {
                 }
                 Action::Finish => self.pod.change(|state| state.trainers_finished(&self.pod.config)),
             }
+        }
+        if !self.is_restored && self.manager.is_restored() {
+            self.is_restored = true;
+            self.pod.change(|state| state.restored_ranks += 1);
         }
         if self.waiting != self.manager.waiting() {
             self.waiting = self.manager.waiting();
@@ -210,6 +222,16 @@ impl<'a, D: Device> Engine<'a, D> {
         // Loading a large model may take longer than any step.
         if !self.is_computing && state.has_model {
             state.note_progress();
+        }
+    }
+
+    /// The operator refuses evictions unless the pods have room for each other's state.
+    fn check_handover(&mut self) {
+        let bytes = self.manager.counters().state_bytes;
+        if self.checked_bytes.replace(bytes) != Some(bytes) {
+            let Some(roster) = self.pod.state().roster().cloned() else { return };
+            let has_room = self.manager.can_hand_over(&roster.nodes);
+            self.pod.state().status.can_hand_over.insert(self.rank, has_room);
         }
     }
 

@@ -26,27 +26,44 @@ fn respond(stream: &TcpStream, pod: &Pod) -> io::Result<()> {
     let lines = BufReader::new((&mut stream).take(MAX_REQUEST_BYTES)).lines();
     let head: Vec<_> =
         lines.take_while(|line| !line.as_ref().is_ok_and(String::is_empty)).collect::<Result<_, _>>()?;
-    let (status, kind, body) = match head
-        .first()
-        .and_then(|line| line.strip_prefix("GET ")?.split([' ', '?']).next())
-    {
-        Some(STATUS_PATH) => ("200 OK", "application/json", serde_json::to_string(&progress(pod, &head))?),
-        Some("/metrics") => {
-            ("200 OK", METRICS_TYPE, metrics::encode(&pod.state()).map_err(io::Error::other)?)
-        }
-        _ => ("404 Not Found", "text/plain", String::new()),
-    };
+    let (status, kind, body) =
+        match head.first().and_then(|line| line.strip_prefix("GET ")?.split([' ', '?']).next()) {
+            Some(STATUS_PATH) => {
+                let state = pod.state();
+                let token = state.roster().and_then(|roster| roster.status_token.as_deref());
+                ("200 OK", "application/json", serde_json::to_string(&shown(state.progress(), token, &head))?)
+            }
+            Some("/metrics") => {
+                ("200 OK", METRICS_TYPE, metrics::encode(&pod.state()).map_err(io::Error::other)?)
+            }
+            _ => ("404 Not Found", "text/plain", String::new()),
+        };
     let headers = format!("Content-Type: {kind}\r\nContent-Length: {}\r\nConnection: close", body.len());
     stream.write_all(format!("HTTP/1.1 {status}\r\n{headers}\r\n\r\n{body}").as_bytes())
 }
 
 /// All of it for a request with the roster's token, and for any other only what a probe needs.
-fn progress(pod: &Pod, head: &[String]) -> Progress {
-    let state = pod.state();
-    let progress @ Progress { generation, step, restarts, .. } = state.progress();
+fn shown(progress: Progress, token: Option<&str>, head: &[String]) -> Progress {
+    let Progress { generation, step, restarts, .. } = progress;
     let given = head.iter().find_map(|line| Some(line.split_once(": Bearer ")?.1));
-    match state.roster().and_then(|roster| roster.status_token.as_deref()) {
-        Some(token) if given != Some(token) => Progress { generation, step, restarts, ..Progress::default() },
-        _ => progress,
+    match token.is_none() || given == token {
+        true => progress,
+        false => Progress { generation, step, restarts, ..Progress::default() },
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_trainers_words_are_only_for_the_holder_of_the_token() {
+        let counts = Progress { step: 3, ..Progress::default() };
+        let whole = Progress { last_restart: Some("boom".into()), ..counts.clone() };
+        for (header, wanted) in
+            [("authorization: Bearer a", &whole), ("Authorization: Bearer b", &counts), ("Host: a", &counts)]
+        {
+            assert_eq!(shown(whole.clone(), Some("a"), &[header.into()]), *wanted);
+        }
     }
 }

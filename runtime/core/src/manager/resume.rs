@@ -59,6 +59,25 @@ impl Manager {
         self.retained
     }
 
+    /// Whether the rank has all the parts that it is to keep, and its guardians have its loop state.
+    pub fn is_restored(&self) -> bool {
+        let is_guarded = self.guard.first_loop_state.is_some() && self.guard.unanswered == 0;
+        is_guarded && self.shards.parts.iter().all(|part| self.retained.parts.contains(part))
+    }
+
+    /// Whether a pod could leave its state with the others, as far as this rank's room goes. `nodes` has the node
+    /// of each pod.
+    pub fn can_hand_over(&self, nodes: &[String]) -> bool {
+        let Some(metadata) = self.retained.metadata() else { return false };
+        self.shards.placement.is_redundant() || {
+            let (config, plan) = (self.shards.config.clone(), Plan::default());
+            let placement = Arc::new(Placement::new(&config.grid, nodes, 1));
+            let origin = Origin::Memory(Retained::default(), &plan, metadata);
+            placement.is_redundant()
+                && Self::resume(config, self.shards.rank, placement, origin, BTreeSet::new()).is_ok()
+        }
+    }
+
     pub(super) fn start_afresh(&mut self, loop_state: LoopState) {
         self.memory.free_where(&mut self.queue, |_| true);
         self.memory.allocate_window(&mut self.queue);
@@ -70,6 +89,10 @@ impl Manager {
         self.retained =
             Retained { committed: plan.serial, voted: plan.serial, is_finished: false, ..retained };
         self.commits.serial = plan.serial;
+        // Once every rank has its own parts, one that was taken over from a leaving pod only uses up room.
+        if plan.parts.is_empty() {
+            self.retained.parts.retain(|part| self.shards.parts.contains(part));
+        }
         let whole = metadata.blobs.values().filter(|blob| self.retained.parts.contains(&blob.member));
         let blobs: BTreeSet<_> = whole.map(|blob| blob.number).collect();
         // What came after the commit goes: the trainer will do it again.

@@ -61,6 +61,10 @@ impl<D: Backend> Round<'_, D> {
         if let Some(why) = why {
             pod.say(format!("restart {restarts}, from step {}: {why}", steps.0));
         }
+        // A part that a leaving pod has left here must reach its new owner, and be freed, before trainers need the room.
+        if !self.placement.is_redundant() && !source.plan().parts.is_empty() {
+            return self.transfer(source);
+        }
         if has_copies && !self.placement.is_redundant() {
             pod.say("recovery.peerCopies has no effect, because the shard axis lies within one pod".into());
         }
@@ -95,22 +99,71 @@ impl<D: Backend> Round<'_, D> {
 
     /// Copies that do not fit would fail a healthy job, so the next attempt keeps one fewer.
     fn has_room(&self, source: &Source) -> Result<bool, Abort> {
-        let mut ranks = self.ranks.iter().zip(self.pod.ranks.clone());
-        let lack = ranks.find_map(|(local, rank)| local.lack(self.pod, rank, &self.placement, source));
-        let Some(why) = self.group.all_gather(&lack)?.into_iter().flatten().next() else { return Ok(true) };
+        let Some(why) = self.lack(source)? else { return Ok(true) };
         let most = self.decision.copies() - 1;
         self.pod.state().record.most_copies = Some(most);
         self.pod.say(format!("recovery.peerCopies is held at {most}, because with more {why}"));
         Ok(false)
     }
 
+    /// Why some rank of the job would not fit under this round's placement, if one would not.
+    fn lack(&self, source: &Source) -> Result<Option<String>, Abort> {
+        let mut ranks = self.ranks.iter().zip(self.pod.ranks.clone());
+        let lack = ranks.find_map(|(local, rank)| local.lack(self.pod, rank, &self.placement, source));
+        Ok(self.group.all_gather(&lack)?.into_iter().flatten().next())
+    }
+
+    /// Makes the copies of this round's placement. Every pod's state is copied, since more may be about to leave.
+    fn hand_over(&mut self, source: Source) -> Result<(), Abort> {
+        if !self.placement.is_redundant() {
+            return Ok(());
+        } else if let Some(why) = self.lack(&source)? {
+            self.pod.say(format!("the pods have no room for the state of one that leaves: {why}"));
+            return Ok(());
+        }
+        self.pod
+            .say(format!("a pod is leaving, and hands its state of step {} to the others", source.steps().0));
+        self.transfer(source)
+    }
+
+    /// An attempt with no trainers, in which each rank fetches what it lacks. If it is cut short, the pods regroup.
+    fn transfer(&mut self, source: Source) -> Result<(), Abort> {
+        let (pod, group, mut all) = (self.pod, self.group, None);
+        let is_done = |state: &State| state.restored_ranks == pod.ranks.len();
+        pod.state().restored_ranks = 0;
+        self.attempt(source, || {
+            wait(pod, "the pods are sending each other their state", |state| {
+                state.is_over() || is_done(state)
+            });
+            announce_stop(pod, group);
+            // Another pod may still be fetching a part from this one.
+            let is_done = is_done(&pod.state());
+            all = group.all_gather(&is_done).ok();
+            pod.end_attempt(Cause::Changed("the state was moved".into()));
+        })?;
+        if all.is_none_or(|all| all.contains(&false)) {
+            return Err(Abort::Regroup);
+        }
+        // No pod may begin the next round while another's news of this one is on its way.
+        group.all_gather(&())?;
+        pod.change(|state| {
+            if !group.is_closed() {
+                state.forget_stop();
+            }
+        });
+        Ok(())
+    }
+
     /// The inner error says why no checkpoint has all that is in memory.
-    pub fn save(&mut self, plan: Option<Plan>) -> Result<Result<(), String>, Abort> {
+    pub fn save(&mut self, plan: Option<Plan>, hands_over: bool) -> Result<Result<(), String>, Abort> {
         let Some(plan) = plan.filter(|plan| plan.serial > 0) else { return Ok(Ok(())) };
         let (pod, group, serial) = (self.pod, self.group, plan.serial);
         let source = restore::from_memory(pod, group, self.ranks, plan)?;
         pod.change(|state| state.restored(self.roster.generation, source.steps(), true));
         if self.decision.policy.checkpoint.is_none() {
+            if hands_over {
+                self.hand_over(source)?;
+            }
             return Ok(Err("the job has no checkpoint.uri".into()));
         } else if self.published(serial)?.is_ok() {
             return Ok(Ok(()));

@@ -88,7 +88,12 @@ impl<D: Backend> Supervisor<'_, D> {
         }
 
         let mut decision = decide(&reports);
-        let placement = Arc::new(Placement::new(&pod.config.grid, &roster.nodes, decision.copies() as usize));
+        let place = |copies| Arc::new(Placement::new(&pod.config.grid, &roster.nodes, copies));
+        let mut placement = place(decision.copies() as usize);
+        let hands_over = decision.hands_over(&reports);
+        if hands_over && !placement.is_redundant() {
+            placement = place(1);
+        }
         let plan = Plan::new(&placement, &retained.concat());
         if plan.is_err() {
             decision.lose_state();
@@ -100,7 +105,7 @@ impl<D: Backend> Supervisor<'_, D> {
             Next::Train(why) => round.train(plan, why.as_ref())?,
             Next::Again => {}
             _ => {
-                let saved = round.save(plan.ok()).inspect_err(|_| pod.change(State::rejoin))?;
+                let saved = round.save(plan.ok(), hands_over).inspect_err(|_| pod.change(State::rejoin))?;
                 pod.change(|state| state.finish_saving(&decision, saved));
                 pod.wait(RETRY_PAUSE, |state| state.is_over() || state.is_leaving());
             }

@@ -72,6 +72,13 @@ impl Decision {
         Duration::from_secs(seconds.into()).saturating_sub(Duration::from_millis(spent))
     }
 
+    /// Whether the pods that leave give their state to those that stay, because no checkpoint will have it.
+    pub fn hands_over(&self, reports: &[Report]) -> bool {
+        self.next == Next::LetPodsLeave
+            && self.policy.checkpoint.is_none()
+            && !reports.iter().all(|report| report.is_leaving)
+    }
+
     /// Whether the job may start from nothing, now that neither memory nor a checkpoint has the part of `lost`.
     /// If that loses steps, it says so.
     pub fn start_afresh(&self, lost: Option<Rank>) -> Result<Option<String>, Failure> {

@@ -77,6 +77,8 @@ pub(crate) struct State {
     pub has_table: bool,
     /// The shares of checkpoints that this pod's ranks have been asked for in this attempt, and have under way.
     pub shares: (usize, usize),
+    /// How many of this pod's ranks have all that they are to keep in this attempt.
+    pub restored_ranks: usize,
     pub status: Status,
     /// For the caller to send, in order.
     pub outbox: Vec<ToLauncher>,
@@ -191,7 +193,8 @@ impl State {
     pub fn interrupt(&mut self, interruption: Failure) -> bool {
         self.interruption.get_or_insert(interruption);
         self.tick();
-        self.has_unsaved && self.policy.checkpoint.is_some()
+        let has_peers = self.roster.as_ref().is_some_and(|roster| roster.peers.len() > 1);
+        self.has_unsaved && (self.policy.checkpoint.is_some() || has_peers)
     }
 
     pub fn end_attempt(&mut self, cause: Cause) {

@@ -13,6 +13,7 @@ const NOTABLE_WAIT: Duration = Duration::from_secs(10);
 pub(crate) struct Status {
     pub progress: Progress,
     pub stats: BTreeMap<Rank, Stats>,
+    pub can_hand_over: BTreeMap<Rank, bool>,
     pub last_step: Option<Duration>,
     pub step_time: Option<Duration>,
     pub last_saved: Option<Duration>,
@@ -27,6 +28,7 @@ impl Status {
         Progress {
             state_bytes: self.stats.values().map(|stats| stats.state_bytes).sum(),
             host_bytes: self.stats.values().map(|stats| stats.host_bytes).sum(),
+            can_hand_over: self.can_hand_over.values().copied().min(),
             waiting: self.alert.as_ref().or(notable.map(|(_, why)| why)).cloned(),
             ..self.progress.clone()
         }

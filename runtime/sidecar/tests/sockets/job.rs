@@ -45,7 +45,8 @@ impl Job {
         let peers: Vec<_> = sidecars.iter().map(|sidecar| sidecar.peer_address().unwrap()).collect();
         let (peer_address, names, nodes) = (peers[0], Vec::new(), Vec::new());
         let (past, policy) = (Past::default(), Policy { max_restarts: 1, ..Policy::default() });
-        let roster = Roster { generation: 1, peers, master: any_port, names, nodes, past, policy };
+        let roster =
+            Roster { generation: 1, peers, master: any_port, names, nodes, status_token: None, past, policy };
         fs::write(folder.path().join("roster"), serde_json::to_vec(&roster).unwrap()).unwrap();
         let mut job = Self { folder, idle: sidecars.into_iter().rev().collect(), peer_address };
         job.serve_next();
