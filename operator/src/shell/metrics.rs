@@ -1,22 +1,31 @@
 //! The operator's metrics and probes, over HTTP.
 
+use std::collections::VecDeque;
+use std::future::ready;
 use std::io;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
+use hyper::header::CONTENT_TYPE;
+use hyper::server::conn::http1::Builder;
+use hyper::service::service_fn;
+use hyper::{Response, StatusCode};
+use hyper_util::rt::TokioIo;
 use kube::runtime::reflector::Store;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::net::{TcpListener, TcpStream};
+use shardkeep_pod::METRICS_TYPE;
+use tokio::net::TcpListener;
+use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
 use super::cache::Watched;
 
-const MAX_REQUEST_BYTES: u64 = 8 << 10;
+const MAX_CONNECTIONS: usize = 64;
+const MAX_REQUEST_BYTES: usize = 8 << 10;
 const TIMEOUT: Duration = Duration::from_secs(5);
 
 type By<M> = Family<[(&'static str, String); 1], M>;
@@ -78,23 +87,53 @@ impl Metrics {
 
 /// The operator has one thread, so an answer to `/healthz` also shows that nothing blocks it.
 pub async fn serve(listener: TcpListener, metrics: Arc<Metrics>) {
+    let mut open = VecDeque::<JoinHandle<_>>::new();
     loop {
-        match listener.accept().await {
-            Ok((stream, _)) => _ = tokio::spawn(timeout(TIMEOUT, respond(stream, metrics.clone()))),
-            Err(_) => sleep(Duration::from_millis(100)).await,
+        let Ok((stream, _)) = listener.accept().await else {
+            sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        // The oldest makes way, so that idle connections cannot keep kubelet's probe out.
+        open.retain(|connection| !connection.is_finished());
+        if open.len() == MAX_CONNECTIONS
+            && let Some(oldest) = open.pop_front()
+        {
+            oldest.abort();
         }
+        let metrics = metrics.clone();
+        let service = service_fn(move |request| ready(respond(request.uri().path(), &metrics)));
+        let connection = Builder::new()
+            .keep_alive(false)
+            .max_buf_size(MAX_REQUEST_BYTES)
+            .serve_connection(TokioIo::new(stream), service);
+        open.push_back(tokio::spawn(timeout(TIMEOUT, connection)));
     }
 }
 
-async fn respond(mut stream: TcpStream, metrics: Arc<Metrics>) -> io::Result<()> {
-    let mut lines = BufReader::new((&mut stream).take(MAX_REQUEST_BYTES)).lines();
-    let request = lines.next_line().await?.unwrap_or_default();
-    while lines.next_line().await?.is_some_and(|line| !line.is_empty()) {}
-    let (status, body) = match request.split([' ', '?']).nth(1) {
-        Some("/healthz") => ("200 OK", String::new()),
-        Some("/metrics") => ("200 OK", metrics.encode()?),
-        _ => ("404 Not Found", String::new()),
+fn respond(path: &str, metrics: &Metrics) -> io::Result<Response<String>> {
+    let (status, body) = match path {
+        "/healthz" => (StatusCode::OK, String::new()),
+        "/metrics" => (StatusCode::OK, metrics.encode()?),
+        _ => (StatusCode::NOT_FOUND, String::new()),
     };
-    let headers = format!("Content-Type: {}\r\nContent-Length: {}", shardkeep_pod::METRICS_TYPE, body.len());
-    stream.write_all(format!("HTTP/1.0 {status}\r\n{headers}\r\n\r\n{body}").as_bytes()).await
+    Response::builder().status(status).header(CONTENT_TYPE, METRICS_TYPE).body(body).map_err(io::Error::other)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::shell::polls::get;
+
+    #[tokio::test]
+    async fn idle_connections_are_capped_and_keep_no_request_out() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap();
+        tokio::spawn(serve(listener, Metrics::new().into()));
+        let mut idle =
+            Vec::from_iter((0..MAX_CONNECTIONS).map(|_| std::net::TcpStream::connect(address).unwrap()));
+        assert!(get(address, "/metrics", "").await.unwrap().ends_with(b"# EOF\n"));
+        idle[0].set_nonblocking(true).unwrap();
+        assert_eq!(io::Read::read(&mut idle[0], &mut [0]).unwrap(), 0);
+        assert!(get(address, "/other", "").await.unwrap_err().to_string().contains("404"));
+    }
 }

@@ -1,17 +1,22 @@
 //! What no watch tells: how far a sidecar has come, and why a pod does not start.
 
 use std::collections::HashMap;
-use std::io;
+use std::error::Error;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
+use http_body_util::{BodyExt, Limited};
+use hyper::Request;
+use hyper::body::Bytes;
+use hyper::client::conn::http1::handshake;
+use hyper::header::{AUTHORIZATION, HOST};
+use hyper_util::rt::TokioIo;
 use k8s_openapi::api::core::v1::Event;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::ListParams;
 use kube::{Api, Client, ResourceExt};
 use shardkeep_crds::TrainingJob;
 use shardkeep_pod::{Progress, STATUS_PATH};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout};
@@ -22,7 +27,7 @@ use crate::view::{Cause, PodView};
 /// Also the least time between two writes of a job's progress.
 pub const POLL_PERIOD: Duration = Duration::from_secs(5);
 const POLL_TIMEOUT: Duration = Duration::from_secs(2);
-const MAX_ANSWER_BYTES: u64 = 64 << 10;
+const MAX_ANSWER_BYTES: usize = 64 << 10;
 
 /// Each job's latest answer. Without it, every status write would bring a pass, a poll and another write.
 pub struct Recent<T>(Mutex<HashMap<String, (Instant, Option<T>)>>);
@@ -82,10 +87,7 @@ impl LastAnswers {
 }
 
 pub async fn progress(ip: IpAddr, token: &str) -> Option<Progress> {
-    get(SocketAddr::new(ip, STATUS_PORT), token)
-        .await
-        .inspect_err(|error| tracing::debug!(%ip, "no progress: {error}"))
-        .ok()
+    serde_json::from_slice(&get(SocketAddr::new(ip, STATUS_PORT), STATUS_PATH, token).await.ok()?).ok()
 }
 
 /// Kubelet tells of a volume that it cannot mount only in an event.
@@ -98,18 +100,19 @@ pub async fn warning(client: &Client, job: &TrainingJob, pod: &str) -> Option<Ca
     Some(Cause::new(&latest.reason?, format!("pod {pod}: {}", latest.message?)))
 }
 
-/// HTTP/1.0, so that the answer is not chunked and ends with the connection.
-async fn get(address: SocketAddr, token: &str) -> io::Result<Progress> {
-    let mut stream = TcpStream::connect(address).await?;
-    stream
-        .write_all(
-            format!("GET {STATUS_PATH} HTTP/1.0\r\nHost: {address}\r\nAuthorization: Bearer {token}\r\n\r\n")
-                .as_bytes(),
-        )
-        .await?;
-    let mut answer = String::new();
-    stream.take(MAX_ANSWER_BYTES).read_to_string(&mut answer).await?;
-    let (_, body) = (answer.split_once("\r\n\r\n").filter(|(head, _)| head.split(' ').nth(1) == Some("200")))
-        .ok_or_else(|| io::Error::other("the answer is not 200 OK"))?;
-    Ok(serde_json::from_str(body)?)
+pub async fn get(
+    address: SocketAddr,
+    path: &str,
+    token: &str,
+) -> Result<Bytes, Box<dyn Error + Send + Sync>> {
+    let (mut sender, connection) = handshake(TokioIo::new(TcpStream::connect(address).await?)).await?;
+    // It ends with the sender, so also at a timeout.
+    tokio::spawn(connection);
+    let request =
+        Request::get(path).header(HOST, address.to_string()).header(AUTHORIZATION, format!("Bearer {token}"));
+    let answer = sender.send_request(request.body(String::new())?).await?;
+    if !answer.status().is_success() {
+        return Err(answer.status().to_string().into());
+    }
+    Ok(Limited::new(answer.into_body(), MAX_ANSWER_BYTES).collect().await?.to_bytes())
 }
