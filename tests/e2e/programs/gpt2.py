@@ -3,7 +3,6 @@
 import json
 import pydoc_data.topics
 import sys
-import urllib.request
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -39,6 +38,5 @@ for batch in batches:
         shardkeep.log(loss=loss)
 
 if not plain:
-    with urllib.request.urlopen("http://127.0.0.1:29401/status") as answer:
-        result |= json.load(answer)
+    result["stateBytes"] = shardkeep.stats()["state_bytes"]
 print("result", json.dumps(result))
