@@ -88,10 +88,14 @@ impl<D: Device> Store<D> {
         self.resolve(region).is_ok_and(|array| self.device.on_host(&array).is_none())
     }
 
-    /// Starts copying regions of the GPU into `buffer`, as they are before any later work.
-    pub fn download(&self, regions: &[Region], buffer: Arc<cpu::Memory>) -> io::Result<Download> {
+    /// Something with which any thread can start copying regions of the GPU into a buffer.
+    pub fn downloader(
+        &self,
+        regions: &[Region],
+    ) -> io::Result<impl FnOnce(Arc<cpu::Memory>) -> io::Result<Download> + Send + use<D>> {
         let sources = regions.iter().map(|region| self.resolve(region)).collect::<io::Result<Vec<_>>>()?;
-        self.device.download(&sources, buffer)
+        let device = self.device.clone();
+        Ok(move |buffer| device.download(&sources, buffer))
     }
 
     /// Sets a region from as many elements of any type.

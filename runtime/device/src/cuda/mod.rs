@@ -105,7 +105,7 @@ impl Device for Cuda {
     fn download(&self, sources: &[Array<Memory>], buffer: Arc<cpu::Memory>) -> io::Result<Download> {
         self.context().page_lock(&buffer)?;
         let (mut download, targets) = Download::lay_out(buffer, sources);
-        let arrival = download.arrival.insert(Event::new(self.context())?);
+        let arrival = download.arrival.insert(Event::blocking(self.context())?);
         let queued =
             targets.iter().zip(sources).try_for_each(|(to, from)| copies::download(&self.stream, to, from));
         // Also after an error, so that the buffer is kept for the copies before it.

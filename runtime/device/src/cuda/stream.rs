@@ -51,7 +51,7 @@ impl Stream {
     /// Waits until its work is done.
     pub fn finish(&self) -> io::Result<()> {
         // `cuStreamSynchronize` would spin.
-        let end = Event::new(self.context)?;
+        let end = Event::blocking(self.context)?;
         end.record(self.handle)?;
         end.wait()
     }
@@ -84,12 +84,18 @@ pub struct Event {
 }
 
 impl Event {
-    /// One that has been reached.
+    /// One that has been reached, for streams to wait for.
     pub fn new(context: Context) -> io::Result<Self> {
-        let (mut raw, flags) = (
-            ptr::null_mut(),
-            CUevent_flags::CU_EVENT_DISABLE_TIMING as u32 | CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32,
-        );
+        Self::with_flags(context, 0)
+    }
+
+    /// One for the host to [wait](Self::wait) for. The GPU interrupts the host when it gets there.
+    pub(crate) fn blocking(context: Context) -> io::Result<Self> {
+        Self::with_flags(context, CUevent_flags::CU_EVENT_BLOCKING_SYNC as u32)
+    }
+
+    fn with_flags(context: Context, flags: u32) -> io::Result<Self> {
+        let (mut raw, flags) = (ptr::null_mut(), CUevent_flags::CU_EVENT_DISABLE_TIMING as u32 | flags);
         // SAFETY: it writes to a local.
         unsafe { call!(context, cuEventCreate(&mut raw, flags)) }?;
         Ok(Self { context, handle: raw.expose_provenance() })
@@ -108,7 +114,7 @@ impl Event {
     }
 
     /// Waits until the work before it is done. Only an abort ends a wait for a collective that hangs.
-    pub fn wait(&self) -> io::Result<()> {
+    pub(crate) fn wait(&self) -> io::Result<()> {
         // SAFETY: as above.
         unsafe { call!(self.context, cuEventSynchronize(self.raw())) }
     }

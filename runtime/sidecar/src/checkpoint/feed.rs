@@ -1,122 +1,108 @@
-//! Carries a snapshot's bytes from the queue's thread to the writer's.
-//!
-//! A GPU's copy engine costs training nothing, so its state starts for spare memory at once, in large page-locked
-//! buffers. The queue only starts each copy. The writer waits for it, and the next commit follows it in the stream.
+//! Carries a snapshot's bytes to its writer, in order, from the host, the disk and the GPU.
 
 use std::collections::VecDeque;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, mpsc};
 use std::{io, iter};
 
 use shardkeep_core::Region;
-use shardkeep_device::{Device, Download, cpu};
+use shardkeep_device::Device;
 
+use super::downloads::{Downloads, Start};
 use crate::store::Store;
 
 /// The most that the writer takes at once.
-const SEGMENT_BYTES: usize = 2 << 20;
+pub(super) const SEGMENT_BYTES: usize = 2 << 20;
 
-/// Enough to keep the writer busy.
-const READ_AHEAD_BYTES: usize = 4 * SEGMENT_BYTES;
-
-/// Locking a buffer's pages holds the queue up, for some milliseconds at this size.
+/// Large enough that a buffer costs little more than its bytes.
 const MAX_BUFFER_BYTES: usize = 64 << 20;
 
 /// The writer's end of a [`Feed`].
 type Segments = Box<dyn Iterator<Item = io::Result<Vec<u8>>> + Send>;
 
-enum Segment {
-    Read(Vec<u8>),
-    OnItsWay(Download),
-}
-
 pub(super) struct Feed {
-    /// Each with whether it is on the GPU.
-    regions: VecDeque<(Region, bool)>,
-    segments: mpsc::Sender<Segment>,
-    /// Those that the writer has emptied.
-    buffers: mpsc::Receiver<Arc<cpu::Memory>>,
-    buffer_bytes: usize,
-    room_bytes: usize,
+    /// Those that the queue's thread must read, because they are not on a GPU.
+    regions: VecDeque<Region>,
+    reads: mpsc::Sender<Vec<u8>>,
+    queued_bytes: Arc<AtomicUsize>,
+    downloads: Downloads,
 }
 
 impl Feed {
+    /// A GPU's part starts for `spare_bytes` of memory at once, since its copies cost training nothing.
     pub fn new<'a, D: Device>(
         regions: impl Iterator<Item = &'a Region>,
         spare_bytes: usize,
         store: &Store<D>,
-    ) -> (Self, Segments) {
-        let locate = |region: Region| {
-            let is_on_gpu = store.is_on_gpu(&region);
-            (region, is_on_gpu)
-        };
-        let regions: VecDeque<_> = regions.flat_map(cut).map(locate).collect();
-        let gpu_bytes =
-            regions.iter().filter(|(_, is_on_gpu)| *is_on_gpu).map(|(region, _)| region.bytes().len()).sum();
-        let buffer_bytes = (spare_bytes / 8).clamp(SEGMENT_BYTES, MAX_BUFFER_BYTES).min(gpu_bytes);
-        let ((segments, received), (emptied, buffers)) = (mpsc::channel(), mpsc::channel());
-        let feed =
-            Self { regions, segments, buffers, buffer_bytes, room_bytes: spare_bytes.max(READ_AHEAD_BYTES) };
-        (feed, Box::new(received.into_iter().flat_map(move |segment| unpack(segment, emptied.clone()))))
+    ) -> io::Result<(Self, Segments)> {
+        let buffer_bytes = (spare_bytes / 8).clamp(SEGMENT_BYTES, MAX_BUFFER_BYTES);
+        Self::with_buffers(regions, (spare_bytes / buffer_bytes).max(2), buffer_bytes, store)
     }
 
-    /// The most that may wait for the writer.
-    pub fn room_bytes(&self) -> usize {
-        self.room_bytes
-    }
-
-    /// How much should wait for it even before the state is about to change.
-    pub fn read_ahead_bytes(&self) -> usize {
-        if let Some((_, true)) = self.regions.front() { self.room_bytes } else { READ_AHEAD_BYTES }
-    }
-
-    /// False once all is sent, or the writer is gone. `announce` gets the size before the writer gets the bytes.
-    pub fn send_next<D: Device>(
-        &mut self,
-        store: &mut Store<D>,
-        announce: impl FnOnce(usize),
-    ) -> io::Result<bool> {
-        let mut bytes = 0;
-        let mut fits = |(region, is_on_gpu): &mut (Region, bool)| {
-            bytes += region.bytes().len();
-            *is_on_gpu && bytes <= self.buffer_bytes
-        };
-        let batch: Vec<_> =
-            iter::from_fn(|| self.regions.pop_front_if(&mut fits)).map(|(region, _)| region).collect();
-        let segment = if !batch.is_empty() {
-            let buffer =
-                self.buffers.try_recv().or_else(|_| cpu::Memory::private(self.buffer_bytes).map(Arc::new))?;
-            Segment::OnItsWay(store.download(&batch, buffer)?)
-        } else if let Some((region, _)) = self.regions.pop_front() {
-            Segment::Read(store.read(&region)?)
-        } else {
-            return Ok(false);
-        };
-        announce(match &segment {
-            Segment::Read(bytes) => bytes.len(),
-            Segment::OnItsWay(download) => download.bytes(),
-        });
-        Ok(self.segments.send(segment).is_ok())
-    }
-}
-
-fn unpack(segment: Segment, emptied: mpsc::Sender<Arc<cpu::Memory>>) -> Segments {
-    let (bytes, buffer) = match segment {
-        Segment::Read(bytes) => return Box::new(iter::once(Ok(bytes))),
-        Segment::OnItsWay(download) => (download.bytes(), download.wait()),
-    };
-    let buffer = match buffer {
-        Ok(buffer) => buffer,
-        Err(error) => return Box::new(iter::once(Err(error))),
-    };
-    Box::new((0..bytes).step_by(SEGMENT_BYTES).map(move |start| {
-        let end = bytes.min(start + SEGMENT_BYTES);
-        let piece = buffer.read(start..end)?.to_vec();
-        if end == bytes {
-            // With the feed gone, this frees it.
-            _ = emptied.send(buffer.clone());
+    fn with_buffers<'a, D: Device>(
+        regions: impl Iterator<Item = &'a Region>,
+        buffers: usize,
+        buffer_bytes: usize,
+        store: &Store<D>,
+    ) -> io::Result<(Self, Segments)> {
+        let (mut all, mut largest) = (regions.flat_map(cut).peekable(), 0);
+        let (mut regions, mut copies, mut are_on_gpu) =
+            (VecDeque::new(), VecDeque::<Start>::new(), Vec::new());
+        while all.peek().is_some() {
+            let mut bytes = 0;
+            let mut fits = |region: &Region| {
+                let fits = store.is_on_gpu(region) && bytes + region.bytes().len() <= buffer_bytes;
+                bytes += if fits { region.bytes().len() } else { 0 };
+                fits
+            };
+            let batch: Vec<_> = iter::from_fn(|| all.next_if(&mut fits)).collect();
+            are_on_gpu.push(!batch.is_empty());
+            largest = largest.max(bytes);
+            match batch.is_empty() {
+                true => regions.extend(all.next()),
+                false => copies.push_back(Box::new(store.downloader(&batch)?)),
+            }
         }
-        Ok(piece)
-    }))
+        let (downloads, arrivals) = Downloads::start(copies, buffers, largest)?;
+        let ((reads, received), queued_bytes) = (mpsc::channel::<Vec<u8>>(), Arc::new(AtomicUsize::new(0)));
+        let feed = Self { regions, reads, queued_bytes: queued_bytes.clone(), downloads };
+        let next = move |is_on_gpu: bool| -> Option<Segments> {
+            if is_on_gpu {
+                return Some(match arrivals.next(SEGMENT_BYTES)? {
+                    Ok(segments) => Box::new(segments),
+                    Err(error) => Box::new(iter::once(Err(error))),
+                });
+            }
+            let segment = received.recv().ok()?;
+            queued_bytes.fetch_sub(segment.len(), SeqCst);
+            Some(Box::new(iter::once(Ok(segment))))
+        };
+        Ok((feed, Box::new(are_on_gpu.into_iter().map_while(next).flatten())))
+    }
+
+    /// What the queue's thread has read and the writer has yet to take.
+    pub fn queued_bytes(&self) -> usize {
+        self.queued_bytes.load(SeqCst)
+    }
+
+    pub fn has_more_to_read(&self) -> bool {
+        !self.regions.is_empty()
+    }
+
+    pub fn downloads_have_started(&self) -> bool {
+        self.downloads.have_started()
+    }
+
+    /// Reads one more segment, if one is left and the writer is still there.
+    pub fn send_next<D: Device>(&mut self, store: &mut Store<D>) -> io::Result<()> {
+        let Some(region) = self.regions.pop_front() else { return Ok(()) };
+        let segment = store.read(&region)?;
+        self.queued_bytes.fetch_add(segment.len(), SeqCst);
+        if self.reads.send(segment).is_err() {
+            self.regions.clear();
+        }
+        Ok(())
+    }
 }
 
 fn cut(region: &Region) -> impl Iterator<Item = Region> {
@@ -131,6 +117,7 @@ mod counts;
 #[cfg(test)]
 mod tests {
     use shardkeep_core::{Buffer, Dtype, IoPool, Work};
+    use shardkeep_device::cpu;
     use shardkeep_device::cuda::Cuda;
 
     use super::counts::Counts;
@@ -159,19 +146,31 @@ mod tests {
             regions.push(region);
         }
 
-        let (mut feed, mut segments) = Feed::new(regions.iter(), 32 << 20, &store);
-        let (before, mut announced) = (Counts::own(), 0);
-        assert_eq!(feed.read_ahead_bytes(), 32 << 20);
-        assert!(feed.send_next(&mut store, |bytes| announced += bytes).unwrap());
-        let mut found: Vec<_> = segments.by_ref().take(2).flat_map(Result::unwrap).collect();
-        while feed.send_next(&mut store, |bytes| announced += bytes).unwrap() {}
+        // Five downloads share three buffers.
+        let (before, buffer_bytes) = (Counts::own(), 4 << 20);
+        let (mut feed, mut segments) = Feed::with_buffers(regions.iter(), 3, buffer_bytes, &store).unwrap();
+        feed.send_next(&mut store).unwrap();
+        assert!(!feed.has_more_to_read());
+        let mut found: Vec<_> = segments.by_ref().take(4).flat_map(Result::unwrap).collect();
+        while !feed.downloads_have_started() {
+            std::thread::yield_now();
+        }
         let counts = Counts::own().since(&before);
-        // The one wait is the writer's. Five downloads take four buffers, since it gave the first back.
-        assert_eq!(["waits", "launches", "bytes_page_locked"].map(|name| counts.get(name)), [1, 0, 16 << 20]);
+        // The two waits are the writer's.
+        assert_eq!(
+            ["waits", "launches", "bytes_to_host"].map(|name| counts.get(name)),
+            [2, 0, (14 << 20) + 12]
+        );
+        assert!(counts.get("bytes_page_locked") <= 3 * buffer_bytes as u64);
 
         drop(feed);
-        store.run(Work::Scale(regions.into_iter().map(|region| (region, 0.0)).collect())).unwrap();
+        store.run(Work::Scale(regions.iter().map(|region| (region.clone(), 0.0)).collect())).unwrap();
         found.extend(segments.flat_map(Result::unwrap));
-        assert!(found == expected && announced == expected.len());
+        assert!(found == expected);
+
+        // One that is given up ends early, and so never has bytes of a later commit.
+        let (feed, segments) = Feed::with_buffers(regions.iter(), 1, buffer_bytes, &store).unwrap();
+        drop(feed);
+        assert!(segments.flat_map(Result::unwrap).count() <= buffer_bytes);
     }
 }

@@ -4,6 +4,7 @@
 //! each rank: queue ─ segments ─▶ writer ─▶ its files ─ Written ─▶ the first pod's publisher ─▶ manifest, pruning
 //! ```
 
+mod downloads;
 mod feed;
 pub(crate) mod publisher;
 pub(crate) mod saver;

@@ -13,10 +13,13 @@ use shardkeep_core::{Lane, Rank, Snapshot, Span};
 use shardkeep_device::Device;
 use shardkeep_protocol::Timer;
 
-use super::feed::Feed;
+use super::feed::{Feed, SEGMENT_BYTES};
 use super::share::{Target, Written};
 use crate::pod::Pod;
 use crate::store::Store;
+
+/// Enough to keep the writer busy.
+const READ_AHEAD_BYTES: usize = 4 * SEGMENT_BYTES;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(2);
 
@@ -26,7 +29,7 @@ const STALL_LIMIT: Duration = Duration::from_secs(30);
 /// What the writer shows of itself.
 #[derive(Default)]
 struct Gauge {
-    queued_bytes: AtomicUsize,
+    taken_bytes: AtomicUsize,
     is_busy: AtomicBool,
     has_failed: AtomicBool,
 }
@@ -35,12 +38,14 @@ pub(crate) struct Saver {
     pod: Arc<Pod>,
     rank: Rank,
     feed: Option<Feed>,
+    /// How much of its bytes may be copied aside.
+    spare_bytes: usize,
     gauge: Arc<Gauge>,
 }
 
 impl Saver {
     pub fn new(pod: Arc<Pod>, rank: Rank) -> Self {
-        Self { pod, rank, feed: None, gauge: Arc::default() }
+        Self { pod, rank, feed: None, spare_bytes: 0, gauge: Arc::default() }
     }
 
     pub fn start<D: Device>(
@@ -74,16 +79,14 @@ impl Saver {
         }
 
         let (spare_bytes, upload) = (snapshot.spare_bytes, Upload::new(snapshot, self.rank));
-        let (feed, segments) = Feed::new(upload.regions(), spare_bytes, store);
-        self.feed = Some(feed);
-        self.gauge.queued_bytes.store(0, SeqCst);
+        let (feed, segments) = Feed::new(upload.regions(), spare_bytes, store)?;
+        (self.feed, self.spare_bytes) = (Some(feed), spare_bytes);
         let gauge = self.gauge.clone();
         self.pod.spawn("writer", move |pod| {
             let _timer = pod.recorder(written.rank).time(|| Span::new(Lane::Checkpoint, "write"));
             let mut lost = None;
             let segments = segments.map_while(|segment| segment.map_err(|error| lost = Some(error)).ok());
-            let segments =
-                segments.inspect(|segment| _ = gauge.queued_bytes.fetch_sub(segment.len(), SeqCst));
+            let segments = segments.inspect(|segment| _ = gauge.taken_bytes.fetch_add(segment.len(), SeqCst));
             written.share =
                 pod.stores.open(&written.uri).and_then(|store| upload.run(&store, &written.name, segments));
             if let Some(error) = lost {
@@ -98,8 +101,8 @@ impl Saver {
 
     /// How long the queue may wait for other work before it calls [`feed`](Self::feed).
     pub fn pause(&self) -> Duration {
-        match &self.feed {
-            Some(feed) if self.gauge.has_room(feed.read_ahead_bytes()) => Duration::ZERO,
+        match self.feed.as_ref().filter(|feed| feed.has_more_to_read()) {
+            Some(_) if self.has_room(READ_AHEAD_BYTES) => Duration::ZERO,
             Some(_) => POLL_INTERVAL,
             None => Duration::MAX,
         }
@@ -107,28 +110,32 @@ impl Saver {
 
     /// Hands over one more segment, if the writer is ready for it.
     pub fn feed<D: Device>(&mut self, store: &mut Store<D>) -> io::Result<()> {
-        let is_ready = self.feed.as_ref().is_some_and(|feed| self.gauge.has_room(feed.read_ahead_bytes()));
-        if is_ready { self.feed_one(store) } else { Ok(()) }
+        if self.has_room(READ_AHEAD_BYTES) { self.feed_one(store) } else { Ok(()) }
     }
 
     /// Hands over all that is left, because the state is about to change.
     pub fn drain<D: Device>(&mut self, store: &mut Store<D>) -> io::Result<()> {
-        let _timer = self.feed.is_some().then(|| self.time_stall());
-        while let Some(room) = self.feed.as_ref().map(Feed::room_bytes) {
-            match self.wait(|gauge| gauge.has_room(room)) {
+        let is_behind = |feed: &Feed| feed.has_more_to_read() || !feed.downloads_have_started();
+        let _timer = self.feed.as_ref().is_some_and(is_behind).then(|| self.time_stall());
+        let room = self.spare_bytes.max(READ_AHEAD_BYTES);
+        while self.feed.as_ref().is_some_and(Feed::has_more_to_read) {
+            match self.wait(|_| self.has_room(room)) {
                 true => self.feed_one(store)?,
                 false => self.feed = None,
             }
         }
+        self.wait(|_| self.feed.as_ref().is_none_or(Feed::downloads_have_started));
+        self.feed = None;
         Ok(())
     }
 
     fn feed_one<D: Device>(&mut self, store: &mut Store<D>) -> io::Result<()> {
-        let Some(feed) = &mut self.feed else { return Ok(()) };
-        if !feed.send_next(store, |bytes| _ = self.gauge.queued_bytes.fetch_add(bytes, SeqCst))? {
-            self.feed = None;
-        }
-        Ok(())
+        self.feed.as_mut().map_or(Ok(()), |feed| feed.send_next(store))
+    }
+
+    /// A writer that has given up takes nothing more, which the next segment will show.
+    fn has_room(&self, bytes: usize) -> bool {
+        self.feed.as_ref().is_none_or(|feed| feed.queued_bytes() < bytes) || !self.gauge.is_busy.load(SeqCst)
     }
 
     fn time_stall(&self) -> Timer {
@@ -139,20 +146,13 @@ impl Saver {
     fn wait(&self, is_ready: impl Fn(&Gauge) -> bool) -> bool {
         let mut last = (usize::MAX, Instant::now());
         while !is_ready(&self.gauge) {
-            match self.gauge.queued_bytes.load(SeqCst) {
-                queued if queued != last.0 => last = (queued, Instant::now()),
+            match self.gauge.taken_bytes.load(SeqCst) {
+                taken if taken != last.0 => last = (taken, Instant::now()),
                 _ if last.1.elapsed() > STALL_LIMIT => return false,
                 _ => thread::sleep(POLL_INTERVAL),
             }
         }
         true
-    }
-}
-
-impl Gauge {
-    /// A writer that has given up takes nothing more, which the next segment will show.
-    fn has_room(&self, bytes: usize) -> bool {
-        self.queued_bytes.load(SeqCst) < bytes || !self.is_busy.load(SeqCst)
     }
 }
 
