@@ -36,7 +36,8 @@ def speed(runs, mode="eager", ranks=None, steps=12, seconds=60):
 
     def run(name, system, *settings):
         name, task = f"{name} {mode} on {ranks}", f"speed {system} {mode} {steps}"
-        return name, runs.job(name, seconds, task, "precision=bf16", *settings, ranks=ranks)
+        settings += ("precision=bf16",) if system == "shardkeep" else ()
+        return name, runs.job(name, seconds, task, *settings, ranks=ranks)
 
     full = run("full cache", "shardkeep", "chunks.cacheSize=" + ("2Mi" if runs.is_dry_run else "4Gi"))
     _, theirs = run("FSDP2", "fsdp2")
