@@ -44,6 +44,9 @@ pub struct TrainingJobStatus {
     /// The sizes of chunks and cache, and why they were picked.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub plan: Option<String>,
+    /// What each GPU received from other pods through NCCL, when the trainers last started.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bandwidth: Option<String>,
     /// The operator's own record of the pods.
     pub roster: RosterStatus,
     /// The generation of the spec that this status describes.

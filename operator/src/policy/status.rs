@@ -191,6 +191,8 @@ fn advance(status: &mut TrainingJobStatus, progress: &Progress, now: Timestamp) 
     status.checkpoint =
         progress.checkpoint.as_ref().map(|name| shorten(name, MAX_NAME_BYTES)).or(status.checkpoint.take());
     status.plan = progress.plan.as_ref().map(|plan| shorten(plan, MAX_PLAN_BYTES)).or(status.plan.take());
+    status.bandwidth =
+        progress.bandwidth.as_ref().map(|text| shorten(text, MAX_NAME_BYTES)).or(status.bandwidth.take());
     let cause = match (&progress.checkpoint_error, &progress.passed_over, &progress.checkpoint) {
         (Some(error), ..) => Cause::new(CHECKPOINT_FAILED, error),
         (None, Some(damage), _) => Cause::new(PASSED_OVER, damage),

@@ -91,12 +91,14 @@ fn progress_is_bounded_and_never_goes_back() {
 }
 
 #[test]
-fn the_plan_stays_in_the_status_until_a_pod_reports_another() {
+fn the_plan_and_the_bandwidth_stay_in_the_status_until_a_pod_reports_others() {
     let mut world = World::training();
     for (reported, shown) in [(Some("4Mi"), "4Mi"), (None, "4Mi"), (Some("2Mi"), "2Mi")] {
-        world.reports.progress =
-            Some(Progress { generation: 1, plan: reported.map(String::from), ..Progress::default() });
-        assert_eq!(world.record().plan.as_deref(), Some(shown));
+        let (plan, bandwidth) = (reported.map(String::from), reported.map(|size| format!("of {size}")));
+        world.reports.progress = Some(Progress { generation: 1, plan, bandwidth, ..Progress::default() });
+        let status = world.record();
+        assert_eq!(status.plan.as_deref(), Some(shown));
+        assert_eq!(status.bandwidth, Some(format!("of {shown}")));
     }
 }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use shardkeep_collective::nccl::{self, Streams};
 use shardkeep_core::{ChunkId, Extent, IoPool};
-use shardkeep_device::cuda::{Context, Cuda, StreamHandle};
+use shardkeep_device::cuda::{self, Context, Cuda, StreamHandle, Uuid};
 use shardkeep_protocol::Connection;
 
 use crate::error::{Error, Result};
@@ -27,9 +27,9 @@ pub(crate) struct Gpu {
 }
 
 impl Gpu {
-    pub fn open(local_rank: usize, connection: Connection) -> Result<Self> {
+    pub fn open(gpu: Uuid, connection: Connection) -> Result<Self> {
         // It launches nothing on host memory, and so needs no slots.
-        let cuda = Cuda::open(local_rank, IoPool { size: 0, wanted_buffer_bytes: 0 })?;
+        let cuda = Cuda::open(cuda::find(gpu)?, IoPool { size: 0, wanted_buffer_bytes: 0 })?;
         let (context, connection) = (cuda.context(), Arc::new(connection));
         let (streams, sidecar) = (Arc::new(Streams::new(context)), connection.clone());
         let shared = streams.clone();

@@ -19,7 +19,7 @@ use shardkeep_core::{
 };
 use shardkeep_device::cpu::{self, PinTable};
 use shardkeep_device::cuda::{Memory, StreamHandle, Vram};
-use shardkeep_protocol::{Connection, FromTrainer, Hello, Recorded, ToTrainer};
+use shardkeep_protocol::{Connection, FromTrainer, Hello, Identity, Recorded, ToTrainer};
 
 use self::fences::{Deferred, Fences};
 use self::gpu::Gpu;
@@ -55,13 +55,15 @@ impl Client {
             other => return Err(unexpected(&other)),
         };
         let table = PinTable::open(&session.receive_fd()?)?;
+        let identity = has_gpu.then(|| Ok::<Identity, Error>(open(Hello::Visitor(local_rank))?.receive()?));
+        let gpu = identity.transpose()?.and_then(|identity| identity.gpu);
         Ok(Self {
             session,
             table,
             borrower: Borrower::default(),
             outbox: Outbox::default(),
             fences: Fences::default(),
-            gpu: has_gpu.then(|| Gpu::open(local_rank, open(Hello::Nccl(local_rank))?)).transpose()?,
+            gpu: gpu.map(|gpu| Gpu::open(gpu, open(Hello::Nccl(local_rank))?)).transpose()?,
             slabs: BTreeMap::new(),
             clock,
             loop_state: LoopState::default(),

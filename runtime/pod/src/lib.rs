@@ -148,6 +148,8 @@ pub struct Progress {
     pub passed_over: Option<String>,
     /// The sizes of chunks and cache, and why they were picked.
     pub plan: Option<String>,
+    /// How fast NCCL was between pods, when it was last measured.
+    pub bandwidth: Option<String>,
 }
 
 /// Why a job failed.

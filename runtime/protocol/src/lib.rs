@@ -15,6 +15,7 @@ pub use connection::Connection;
 pub use recorder::{Recorded, Recorder, Timer};
 use serde::{Deserialize, Serialize};
 use shardkeep_core::{Answer, Clock, Dtype, Grid, Rank, Request, SlabId};
+use shardkeep_device::cuda::Uuid;
 use shardkeep_pod::{Failure, Outcome, Progress};
 
 /// Rises with any change to these messages, or to the types of `shardkeep_core` in them.
@@ -51,8 +52,8 @@ pub struct Identity {
     pub grid: Grid,
     /// The type of the working weights.
     pub precision: Dtype,
-    /// Whether it computes on the GPU whose number is its local rank.
-    pub has_gpu: bool,
+    /// The GPU that its sidecar has for it, if the job has any.
+    pub gpu: Option<Uuid>,
 }
 
 /// What a trainer sends.
@@ -81,7 +82,7 @@ pub enum ToTrainer {
     Welcome {
         /// How far training has come.
         clock: Clock,
-        /// As in [`Identity`].
+        /// Whether its [`Identity`] has a GPU.
         has_gpu: bool,
     },
     /// The chunk manager's answer.

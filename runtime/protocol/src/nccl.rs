@@ -18,6 +18,15 @@ pub enum Command {
         /// What its first member has minted.
         id: Vec<u8>,
     },
+    /// Measures the bytes a second that this member receives in an all-gather of about so many bytes.
+    Probe {
+        /// The members of a communicator, all of whom must do the same.
+        ranks: Vec<Rank>,
+        /// This rank's index among them.
+        member: usize,
+        /// The size of the result.
+        bytes: usize,
+    },
     /// Maps a buffer of the GPU. Its file descriptor follows.
     Map(Buffer, Export),
     /// Lets go of buffers that the sidecar has freed.

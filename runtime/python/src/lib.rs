@@ -5,10 +5,12 @@ mod files;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::sync::OnceLock;
 
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use shardkeep_core::{Dtype, Grid, Role};
+use shardkeep_device::cuda::{self, Uuid};
 use shardkeep_protocol::Hello;
 
 pyo3::create_exception!(shardkeep, Error, PyRuntimeError, "Something that shardkeep cannot do right.");
@@ -23,19 +25,26 @@ fn raise(error: shardkeep_client::Error) -> PyErr {
 }
 
 /// A rank's place in its job.
-#[pyclass(frozen, get_all)]
+#[pyclass(frozen)]
 struct Identity {
+    #[pyo3(get)]
     rank: usize,
+    #[pyo3(get)]
     world_size: usize,
+    #[pyo3(get)]
     data_rank: usize,
+    #[pyo3(get)]
     data_world_size: usize,
     /// Which slice of the model it holds.
+    #[pyo3(get)]
     slice: usize,
     /// The name and size of each axis.
+    #[pyo3(get)]
     axes: Vec<(String, usize)>,
+    #[pyo3(get)]
     precision: String,
-    /// The number of its GPU, if it has one.
-    gpu: Option<usize>,
+    uuid: Option<Uuid>,
+    ordinal: OnceLock<usize>,
 }
 
 #[pymethods]
@@ -43,7 +52,7 @@ impl Identity {
     /// Asks the sidecar at `socket`. Without one, it is the only rank.
     #[new]
     fn new(py: Python<'_>, socket: Option<PathBuf>, local_rank: usize) -> PyResult<Self> {
-        let shardkeep_protocol::Identity { rank, grid, precision, has_gpu } = match socket {
+        let shardkeep_protocol::Identity { rank, grid, precision, gpu } = match socket {
             Some(socket) => py
                 .detach(|| Ok(shardkeep_client::dial(&socket, Hello::Visitor(local_rank))?.receive()?))
                 .map_err(raise)?,
@@ -51,7 +60,7 @@ impl Identity {
                 rank: 0,
                 grid: Grid::sharded(1),
                 precision: Dtype::Fp32,
-                has_gpu: false,
+                gpu: None,
             },
         };
         Ok(Self {
@@ -62,8 +71,18 @@ impl Identity {
             slice: grid.index(rank, Role::Model),
             axes: grid.axes.into_iter().map(|axis| (axis.name, axis.size)).collect(),
             precision: format!("{precision:?}").to_lowercase(),
-            gpu: has_gpu.then_some(local_rank),
+            uuid: gpu,
+            ordinal: OnceLock::new(),
         })
+    }
+
+    /// This process's number for its GPU, if it has one. Asking starts the driver, which a fork cannot then use.
+    #[getter]
+    fn gpu(&self) -> PyResult<Option<usize>> {
+        if let (Some(uuid), None) = (self.uuid, self.ordinal.get()) {
+            _ = self.ordinal.set(cuda::find(uuid).map_err(|error| raise(error.into()))?);
+        }
+        Ok(self.ordinal.get().copied())
     }
 }
 

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 use std::{io, thread};
 
-use shardkeep_collective::nccl::NcclCollective;
+use shardkeep_collective::nccl::{NcclCollective, Probe};
 use shardkeep_collective::{Collective, DataLinks, HostCollective, Link, LinkId};
 use shardkeep_core::{Config, Error, Field, Manager, Placement, Plan, Rank, Retained, Role, Room, Tier};
 use shardkeep_device::Device;
@@ -16,6 +16,7 @@ use shardkeep_device::cuda::Cuda;
 use shardkeep_pod::{Failure, reason};
 use shardkeep_protocol::Connection;
 
+use crate::bandwidth;
 use crate::checkpoint::saver::Saver;
 use crate::checkpoint::share::Target;
 use crate::engine::{self, Engine};
@@ -35,6 +36,7 @@ pub(crate) trait Backend: Device {
     fn collective(
         host: HostCollective,
         nccl_threads: mpsc::Receiver<Arc<Connection>>,
+        probe: Probe,
     ) -> impl Collective<Self>;
 }
 
@@ -43,7 +45,11 @@ impl Backend for Cpu {
         Ok((Self::default(), 0))
     }
 
-    fn collective(host: HostCollective, _: mpsc::Receiver<Arc<Connection>>) -> impl Collective<Self> {
+    fn collective(
+        host: HostCollective,
+        _: mpsc::Receiver<Arc<Connection>>,
+        _: Probe,
+    ) -> impl Collective<Self> {
         host
     }
 }
@@ -57,8 +63,9 @@ impl Backend for Cuda {
     fn collective(
         host: HostCollective,
         nccl_threads: mpsc::Receiver<Arc<Connection>>,
+        probe: Probe,
     ) -> impl Collective<Self> {
-        NcclCollective::new(host, nccl_threads)
+        NcclCollective::new(host, nccl_threads).probing(probe)
     }
 }
 
@@ -106,7 +113,7 @@ impl<D: Backend> LocalRank<D> {
 }
 
 pub(crate) struct Attempt<'a> {
-    pub pod: &'a Pod,
+    pub pod: &'a Arc<Pod>,
     pub placement: Arc<Placement>,
     pub source: Source,
     pub target: Target,
@@ -137,7 +144,8 @@ impl Attempt<'_> {
                 .map_err(|error| engine::failure(&error))?;
             let ((to_queue, tasks), (to_nccl, nccl_threads)) = (mpsc::channel(), mpsc::channel());
             let host = HostCollective::new(Cpu::default(), rank, in_pod.remove(&rank).unwrap_or_default());
-            let collective = D::collective(host.map_err(cannot_start)?.reaching(data.clone()), nccl_threads);
+            let host = host.map_err(cannot_start)?.reaching(data.clone());
+            let collective = D::collective(host, nccl_threads, bandwidth::probe(pod, rank));
             let checkpoint = match source {
                 Source::Checkpoint(checkpoint) => {
                     Some((&**checkpoint, pod.config.grid.index(rank, Role::Model)))

@@ -5,6 +5,7 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::Arc;
 
 use shardkeep_core::{Event, Rank};
+use shardkeep_device::cuda;
 use shardkeep_pod::{Failure, reason};
 use shardkeep_protocol::server::serve_each;
 use shardkeep_protocol::{Connection, FromLauncher, Hello, Identity, ToLauncher, ToTrainer};
@@ -36,7 +37,7 @@ pub(crate) fn converse(stream: UnixStream, pod: &Arc<Pod>) {
                     rank,
                     grid: pod.config.grid.clone(),
                     precision: pod.config.precision,
-                    has_gpu: pod.config.has_gpu,
+                    gpu: pod.config.has_gpu.then(|| cuda::uuid(local_rank)).transpose()?,
                 })
             }),
         };

@@ -11,6 +11,7 @@
 //! An engine never blocks on work or on its trainer, so a rank serves its peers whatever its trainer is doing.
 
 mod attempt;
+mod bandwidth;
 mod checkpoint;
 mod clients;
 mod engine;

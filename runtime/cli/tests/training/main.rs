@@ -27,6 +27,8 @@ fn run(settings: &str, variables: &[(&str, &str)]) -> (bool, String) {
     command
         .args(["--", "env", "-u", "DOUBLE_GPU_BYTES"])
         .args(dropped.map(|(_, wait)| format!("DOUBLE_DROP_WAIT={wait}")));
+    let visible = variables.iter().filter(|(name, _)| *name == "TRAINERS_GPUS");
+    command.args(visible.map(|(_, gpus)| format!("CUDA_VISIBLE_DEVICES={gpus}")));
     command.arg(env::current_exe().unwrap()).args(["--exact", "--nocapture", "every_job_on_the_cpu"]);
     let log = fs::File::create(folder.path().join("log")).unwrap();
     command.env("SETTINGS", settings).env("TMPDIR", folder.path()).envs(variables.iter().copied());
@@ -49,6 +51,8 @@ fn check_every_job(device: &str) {
         let (is_complete, output) = run(&format!("device={device} {job}"), &[]);
         let says = format!("used NCCL: {}; evicted: true", device == "cuda" && job != "replicas=1");
         assert!(is_complete && output.contains(&says), "{job}:\n{output}");
+        let is_measured = output.contains("GB/s in an all-gather of 4Ki");
+        assert_eq!(is_measured, device == "cuda" && job != "replicas=1", "{job}:\n{output}");
     }
 }
 
@@ -82,12 +86,17 @@ fn a_trainer_that_is_killed_on_cuda_is_restarted_and_in_the_end_named() {
 #[test]
 #[ignore = "needs the CUDA driver of tests/cuda"]
 fn the_double_has_two_gpus_in_a_pod_or_too_few_or_too_small() {
-    let (is_complete, output) = run("device=cuda ranksPerPod=2", &[]);
-    assert!(is_complete, "{output}");
+    let (is_complete, output) = run("device=cuda ranksPerPod=2", &[("TRAINERS_GPUS", "5,1,0")]);
+    assert!(is_complete && !output.contains("between pods"), "{output}");
     for (variable, says) in [
         (
             ("DOUBLE_DRIVER", "11080"),
             "NoGpu: device: cuda needs a driver for CUDA 12.1 or newer, but this one is for 11.8",
+        ),
+        (("DOUBLE_COMPUTE_MODE", "3"), "is not in the default compute mode"),
+        (
+            ("TRAINERS_GPUS", "5"),
+            "GPU-a0a0a0a0-a0a0-a0a0-a0a0-a0a0a0a0a0a0 is not among the 1 that this one sees",
         ),
         (("DOUBLE_GPU_BYTES", "2150000"), "DoesNotFit: each sidecar needs 1Mi of each GPU (it has 0Mi)"),
         (("DOUBLE_GPU_BYTES", "5000000"), "cuMemCreate: out of memory"),

@@ -14,7 +14,7 @@ use shardkeep_core::{
 use shardkeep_device::cpu::{self, Cpu};
 use shardkeep_device::cuda::{Cuda, Memory, StreamHandle};
 use shardkeep_device::{Array, Device};
-use shardkeep_protocol::FromTrainer;
+use shardkeep_protocol::{FromTrainer, Hello, Identity};
 
 use crate::counts::Counts;
 use crate::script::{LR, MOMENTUM, STEPS, expected_factor, initial, number, path, sizes, slope};
@@ -213,9 +213,13 @@ pub fn be_trainer() -> bool {
     let (settings, positions) = (env::var("SETTINGS").unwrap(), Vec::new());
     let dtype = if settings.contains("bf16") { Dtype::Bf16 } else { Dtype::Fp32 };
     if settings.contains("cuda") {
-        let device =
-            Cuda::open(number("LOCAL_RANK"), shardkeep_core::IoPool { size: 1, wanted_buffer_bytes: 0 })
-                .unwrap();
+        let identity: Identity =
+            dial(&socket, Hello::Visitor(number("LOCAL_RANK"))).unwrap().receive().unwrap();
+        let device = Cuda::open(
+            shardkeep_device::cuda::find(identity.gpu.unwrap()).unwrap(),
+            shardkeep_core::IoPool { size: 1, wanted_buffer_bytes: 0 },
+        )
+        .unwrap();
         Trainer {
             client,
             stream: device.stream(),

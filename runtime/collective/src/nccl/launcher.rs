@@ -7,9 +7,9 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use shardkeep_core::{Buffer, Extent, Launch, Rank, Region};
+use shardkeep_core::{Buffer, CollectiveOp, Dtype, Extent, Launch, Pattern, Rank, Region};
 use shardkeep_device::cuda::{Cuda, Importer, Memory};
-use shardkeep_device::{Array, Device};
+use shardkeep_device::{Array, Device, Rights};
 use shardkeep_protocol::Connection;
 use shardkeep_protocol::nccl::{Command, Output, Reply};
 
@@ -25,6 +25,9 @@ const IDLE_INTERVAL: Duration = Duration::from_secs(1);
 /// Aborting a call lets the script's kernels run on weights that never arrived. So the trainer is first given
 /// this long to be killed, as it is when an attempt ends.
 const ABORT_DELAY: Duration = Duration::from_secs(20);
+
+/// The first waits for the other members and makes NCCL's connections. The best of the rest counts.
+const PROBE_ROUNDS: usize = 3;
 
 struct Launcher<'a> {
     communicators: BTreeMap<Vec<Rank>, Communicator>,
@@ -78,6 +81,9 @@ impl Launcher<'_> {
                 let communicator = Communicator::join(&id, ranks.len(), member)?;
                 self.wait_until(|| communicator.is_ready())?;
                 self.communicators.insert(ranks, communicator);
+            }
+            Command::Probe { ranks, member, bytes } => {
+                output.measured.push(self.probe(ranks, member, bytes)?)
             }
             Command::Map(buffer, export) => {
                 let memory = self.importer.open(self.sidecar.receive_fd()?, export)?;
@@ -137,6 +143,33 @@ impl Launcher<'_> {
             Launch::Drain(_) => return self.drain().map(|()| Vec::new()),
         }
         self.streams.after_launch(stream, &extents).map(|()| Vec::new())
+    }
+
+    fn probe(&mut self, ranks: Vec<Rank>, member: usize, bytes: usize) -> io::Result<f64> {
+        let (dtype, others) = (Dtype::Fp32, ranks.len().saturating_sub(1));
+        let part = (bytes / dtype.bytes()).div_ceil(others + 1);
+        let region = Region { buffer: Buffer::Scratch, dtype, range: 0..part * ranks.len() };
+        // Freeing private memory would wait for the whole GPU. After an error it stays until the calls are aborted.
+        self.mapped.insert(
+            region.buffer,
+            Arc::new(self.gpu.allocate_mappable(region.bytes().len(), Rights::Write)?),
+        );
+        let op = CollectiveOp {
+            pattern: Pattern::Gather,
+            ranks: ranks.into(),
+            member,
+            owner: None,
+            array: region,
+        };
+        let mut best = Duration::MAX;
+        for _ in 0..PROBE_ROUNDS {
+            let start = Instant::now();
+            self.call(&op.ranks, |nccl| nccl.launch(&op, &self.array(&op.array)?, self.gpu.stream()))?;
+            self.drain()?;
+            best = best.min(start.elapsed());
+        }
+        self.mapped.remove(&op.array.buffer);
+        Ok((others * part * dtype.bytes()) as f64 / best.as_secs_f64())
     }
 
     fn array(&self, Region { buffer, dtype, range }: &Region) -> io::Result<Array<Memory>> {

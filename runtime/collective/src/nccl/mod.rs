@@ -34,6 +34,16 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
 /// The thread has a shorter deadline of its own, but cannot keep it if the driver blocks.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(660);
 
+/// Times each new communicator that spans pods, because NCCL falls back to TCP without a word.
+pub struct Probe {
+    /// Ranks are numbered pod by pod.
+    pub ranks_per_pod: usize,
+    /// How much to gather. It must be the same on every rank.
+    pub bytes: usize,
+    /// Gets the bytes a second that this rank has received.
+    pub report: Box<dyn FnMut(f64) + Send>,
+}
+
 /// The [`Collective`] of the CUDA device.
 pub struct NcclCollective {
     host: HostCollective,
@@ -41,13 +51,20 @@ pub struct NcclCollective {
     threads: mpsc::Receiver<Arc<Connection>>,
     thread: Option<Arc<Connection>>,
     joined: BTreeSet<Arc<[Rank]>>,
+    probe: Option<Probe>,
     mapped: BTreeMap<Buffer, Weak<Memory>>,
 }
 
 impl NcclCollective {
     /// It uses the last of `threads` to arrive.
     pub fn new(host: HostCollective, threads: mpsc::Receiver<Arc<Connection>>) -> Self {
-        Self { host, threads, thread: None, joined: BTreeSet::new(), mapped: BTreeMap::new() }
+        Self { host, threads, thread: None, joined: BTreeSet::new(), probe: None, mapped: BTreeMap::new() }
+    }
+
+    /// The same, which also measures the bandwidth between pods.
+    pub fn probing(mut self, probe: Probe) -> Self {
+        self.probe = Some(probe);
+        self
     }
 
     fn follow_trainer(&mut self) {
@@ -89,7 +106,16 @@ impl NcclCollective {
         }
         let sends = ranks.iter().skip(2 * member + 1).take(2).map(|&to| Outgoing { to, source: id.clone() });
         self.exchange(&Exchange { sends: sends.collect(), receives: Vec::new() })?;
-        self.call(&Command::Join { ranks: ranks.to_vec(), member, id: id.read()?.to_vec() }, None).map(drop)
+        self.call(&Command::Join { ranks: ranks.to_vec(), member, id: id.read()?.to_vec() }, None)?;
+        let spans_pods = |probe: &&Probe| {
+            ranks.iter().any(|rank| rank / probe.ranks_per_pod != ranks[0] / probe.ranks_per_pod)
+        };
+        if let Some(&Probe { bytes, .. }) = self.probe.as_ref().filter(spans_pods) {
+            let measured =
+                self.call(&Command::Probe { ranks: ranks.to_vec(), member, bytes }, None)?.measured;
+            self.probe.iter_mut().zip(measured).for_each(|(probe, speed)| (probe.report)(speed));
+        }
+        Ok(())
     }
 
     fn map(&mut self, buffer: Buffer, buffers: &BTreeMap<Buffer, Arc<Memory>>) -> Result<(), Error> {

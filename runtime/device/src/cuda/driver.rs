@@ -59,12 +59,7 @@ pub struct Context {
 impl Context {
     /// The GPU with this number among the visible ones. The error is one sentence for the user.
     pub fn open(ordinal: usize) -> io::Result<Self> {
-        let count = count_gpus()?;
-        let ordinal = i32::try_from(ordinal).ok().filter(|&ordinal| ordinal < count).ok_or_else(|| {
-            refuse(format!(
-                "a GPU for each rank, but this pod sees {count}, and none for local rank {ordinal}"
-            ))
-        })?;
+        let ordinal = checked(ordinal)?;
         let (device, mut mode, mut handle) = (device_at(ordinal)?, 0, ptr::null_mut());
         let attribute = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_MODE;
         // SAFETY: it writes to a local.
@@ -104,11 +99,6 @@ impl Context {
         swap().map(|()| status)
     }
 
-    /// The name of its GPU.
-    pub fn uuid(self) -> io::Result<Uuid> {
-        uuid_of(self.ordinal)
-    }
-
     /// How much of the GPU's memory no process has taken.
     pub fn free_bytes(self) -> io::Result<usize> {
         let (mut free, mut total) = (0, 0);
@@ -117,15 +107,27 @@ impl Context {
     }
 }
 
-/// The number among this process's visible GPUs of the one that its sidecar has for it. This makes no context.
+/// The GPU with this number among the visible ones. This makes no context.
+pub fn uuid(ordinal: usize) -> io::Result<Uuid> {
+    uuid_of(checked(ordinal)?)
+}
+
+/// The number that a trainer has for its sidecar's GPU. This makes no context.
 pub fn find(gpu: Uuid) -> io::Result<usize> {
     let visible = (0..count_gpus()?).map(uuid_of).collect::<io::Result<Vec<_>>>()?;
     visible.iter().position(|&uuid| uuid == gpu).ok_or_else(|| {
         refuse(format!(
             "a trainer to see its sidecar's GPU, but {gpu} is not among the {} that this one sees; \
-             do not change CUDA_VISIBLE_DEVICES in the trainer",
+             leave it in the trainer's CUDA_VISIBLE_DEVICES",
             visible.len()
         ))
+    })
+}
+
+fn checked(ordinal: usize) -> io::Result<i32> {
+    let count = count_gpus()?;
+    i32::try_from(ordinal).ok().filter(|&ordinal| ordinal < count).ok_or_else(|| {
+        refuse(format!("a GPU for each rank, but this pod sees {count}, and none for local rank {ordinal}"))
     })
 }
 

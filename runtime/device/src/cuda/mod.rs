@@ -14,7 +14,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-pub use driver::{Context, Uuid, find};
+pub use driver::{Context, Uuid, find, uuid};
 pub use memory::{Export, Importer, Memory, Vram};
 use shardkeep_core::{IoPool, Update, Use};
 pub use stream::{Event, Stream, StreamHandle};

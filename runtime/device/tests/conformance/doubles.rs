@@ -129,7 +129,7 @@ fn our_calls_leave_the_capture_of_another_stream_whole_and_a_bare_query_spoils_i
 #[ignore = "needs the CUDA driver of tests/cuda"]
 fn gpus_are_numbered_as_listed_and_one_that_is_repeated_or_exclusive_is_refused() {
     let second = |variable, value| {
-        alone(&[(variable, value)], || panic!("{}", Context::open(1).and_then(Context::uuid).unwrap()))
+        alone(&[(variable, value)], || panic!("{}", Context::open(1).and_then(|_| cuda::uuid(1)).unwrap()))
             .unwrap_err()
     };
     for (list, says) in [
@@ -141,5 +141,5 @@ fn gpus_are_numbered_as_listed_and_one_that_is_repeated_or_exclusive_is_refused(
         assert!(second("CUDA_VISIBLE_DEVICES", list).contains(says), "{list}");
     }
     assert!(second("DOUBLE_COMPUTE_MODE", "3").contains("run nvidia-smi -i GPU-a1a1a1a1"));
-    assert_eq!(cuda::find(Context::open(5).and_then(Context::uuid).unwrap()).unwrap(), 5);
+    assert_eq!(cuda::find(cuda::uuid(5).unwrap()).unwrap(), 5);
 }

@@ -144,5 +144,5 @@ fn arrays_that_are_measured_together_get_the_bits_that_they_get_alone() {
 #[test]
 #[ignore = "needs a CUDA driver"]
 fn a_gpu_is_found_by_its_uuid() {
-    assert_eq!(cuda::find(cuda().context().uuid().unwrap()).unwrap(), 0);
+    assert_eq!(cuda::find(cuda::uuid(0).unwrap()).unwrap(), 0);
 }

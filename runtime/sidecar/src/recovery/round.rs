@@ -25,7 +25,7 @@ use crate::state::stop::Cause;
 const TICK: Duration = Duration::from_millis(250);
 
 pub(super) struct Round<'a, D: Backend> {
-    pub pod: &'a Pod,
+    pub pod: &'a Arc<Pod>,
     pub lobby: &'a Lobby,
     pub ranks: &'a mut [LocalRank<D>],
     pub publisher: &'a mpsc::Sender<ToPublisher>,
