@@ -281,10 +281,18 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* status) {
   return *status = comm->pending ? ncclInProgress : comm->state->error, ncclSuccess;
 }
 
+// The real one frees memory, which waits for the whole GPU, and may wait until the machine's other members abort too.
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
-  std::lock_guard lock(driver);
-  if (comm) comm->state->is_aborted = true, close(comm->state->presence);
-  return delete comm, ncclSuccess;
+  if (!comm) return ncclSuccess;
+  std::unique_lock lock(driver);
+  std::shared_ptr<State> state = comm->state;
+  state->is_aborted = true, close(state->presence), delete comm;
+  lock.unlock();
+  int own = std::exchange(current, state->gpu);
+  cuCtxSynchronize(), current = own;
+  for (int member = 0; member < state->size; member++)
+    while (exists(state->path("member", member)) && !state->is_gone(member)) usleep(1000);
+  return ncclSuccess;
 }
 
 ncclResult_t ncclAllGather(const void* from, void* to, size_t count, ncclDataType_t type, ncclComm_t comm,

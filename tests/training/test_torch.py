@@ -31,6 +31,7 @@ def torchs_names():
     objects = [torch, torch._C, torch.autograd, torch.autograd.Variable, torch.ops.aten.add.Tensor]
     objects += [layer, *_torch.forward_pre_hooks(layer), layer.bias, nn.GRU(1, 1), optimizer, scheduler]
     objects += [DataLoader([0]), iter(DataLoader([0])), dist.distributed_c10d, dist.ProcessGroup]
+    objects += [torch._C._distributed_c10d]
     return {name for each in objects for name in dir(each)}
 
 

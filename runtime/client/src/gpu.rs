@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
+use std::thread;
 use std::time::Duration;
 
 use shardkeep_collective::nccl::{self, Streams};
@@ -18,8 +18,6 @@ const NCCL_DEADLINE: Duration = Duration::from_secs(600);
 pub(crate) struct Gpu {
     pub context: Context,
     pub streams: Arc<Streams>,
-    /// Until the trainer leaves.
-    pub thread: Option<(Arc<Connection>, JoinHandle<()>)>,
     /// The least memory that was free during backward, until the first step of a new model.
     pub room_bytes: Option<usize>,
     /// Where each chunk was when it was last pinned.
@@ -30,12 +28,11 @@ impl Gpu {
     pub fn open(gpu: Uuid, connection: Connection) -> Result<Self> {
         // It launches nothing on host memory, and so needs no slots.
         let cuda = Cuda::open(cuda::find(gpu)?, IoPool { size: 0, wanted_buffer_bytes: 0 })?;
-        let (context, connection) = (cuda.context(), Arc::new(connection));
-        let (streams, sidecar) = (Arc::new(Streams::new(context)), connection.clone());
+        let (context, streams) = (cuda.context(), Arc::new(Streams::new(cuda.context())));
         let shared = streams.clone();
-        let serve = move || nccl::serve(&sidecar, &cuda, &shared, NCCL_DEADLINE);
-        let thread = Some((connection, thread::Builder::new().name("shardkeep-nccl".into()).spawn(serve)?));
-        Ok(Self { context, streams, thread, room_bytes: None, blocks: BTreeMap::new() })
+        let serve = move || nccl::serve(&connection, &cuda, &shared, NCCL_DEADLINE);
+        thread::Builder::new().name("shardkeep-nccl".into()).spawn(serve)?;
+        Ok(Self { context, streams, room_bytes: None, blocks: BTreeMap::new() })
     }
 
     pub fn refuse_capture(&self, stream: StreamHandle) -> Result<()> {

@@ -261,14 +261,16 @@ impl Client {
     }
 
     /// Call it before the process exits. Other ranks may count on its NCCL thread until they have been told.
+    ///
+    /// The communicators are left to the exit. An abort would wait for the machine's other ranks to abort theirs,
+    /// and those may be waiting to hear that this one has crashed.
     pub fn leave(&mut self) -> Result<()> {
-        let Some((connection, thread)) = self.gpu.as_mut().and_then(|gpu| gpu.thread.take()) else {
+        if self.gpu.is_none() {
             return Ok(());
-        };
-        let told = self.session.ask(Request::Leave);
-        connection.close();
-        // Had the attempt ended first, the thread would wait to be killed.
-        told.map(|_| _ = thread.join())
+        }
+        // So are the slabs, which the script's last kernels may still be reading.
+        std::mem::forget(self.slabs.clone());
+        self.session.ask(Request::Leave).map(drop)
     }
 
     fn open_buffer(&mut self, tensor: TensorId) -> Result<Slot> {

@@ -48,16 +48,19 @@ impl Gpu {
         Self { cuda, nccl: NcclCollective::new(host, threads), trainers, rank }
     }
 
-    /// Returns the trainer's end.
-    fn attach_trainer(&self, deadline: Duration) -> Arc<Connection> {
+    /// Returns the trainer's end, and a channel that closes when its thread ends.
+    fn attach_trainer(&self, deadline: Duration) -> (Arc<Connection>, mpsc::Receiver<()>) {
         let (ours, theirs) = UnixStream::pair().unwrap();
         let gpu = Cuda::open(self.rank, IoPool { size: 0, wanted_buffer_bytes: 0 }).unwrap();
         let sidecar = thread::spawn(move || Connection::accept(ours).unwrap().0);
         let trainer = Arc::new(Connection::open(theirs, Hello::Nccl(0)).unwrap());
         self.trainers.send(Arc::new(sidecar.join().unwrap())).unwrap();
-        let connection = trainer.clone();
-        thread::spawn(move || nccl::serve(&connection, &gpu, &Streams::new(gpu.context()), deadline));
-        trainer
+        let (connection, (is_running, ended)) = (trainer.clone(), mpsc::channel());
+        thread::spawn(move || {
+            nccl::serve(&connection, &gpu, &Streams::new(gpu.context()), deadline);
+            drop(is_running);
+        });
+        (trainer, ended)
     }
 
     /// What the array holds afterwards.
@@ -144,7 +147,7 @@ fn a_mismatch_hangs_until_the_deadline_and_the_next_trainers_get_new_communicato
 fn a_trainer_that_dies_fails_every_rank() {
     let errors = on_ranks(|rank, host| {
         let (mut gpu, gather) = (Gpu::new(rank, host), operation(Pattern::Gather, rank, None, Dtype::Fp32));
-        let trainer = gpu.attach_trainer(LONG_ENOUGH);
+        let (trainer, _) = gpu.attach_trainer(LONG_ENOUGH);
         gpu.run(gather.clone()).unwrap();
         if rank == 2 {
             trainer.close();
@@ -153,6 +156,24 @@ fn a_trainer_that_dies_fails_every_rank() {
     });
     assert!(errors[..2].iter().all(|error| error.contains("remote process exited")), "{errors:?}");
     assert!(errors[2].contains("the trainer that launches it is gone"), "{errors:?}");
+}
+
+#[test]
+#[ignore = "needs a CUDA driver"]
+fn a_call_that_hangs_is_aborted_whichever_communicator_it_is_in() {
+    let all_failed = Barrier::new(RANKS);
+    on_ranks(|rank, host| {
+        let (mut gpu, gather) = (Gpu::new(rank, host), operation(Pattern::Gather, rank, None, Dtype::Fp32));
+        let (_, ended) = gpu.attach_trainer(Duration::from_secs(1));
+        gpu.run(gather.clone()).unwrap();
+        if rank < 2 {
+            gpu.run(CollectiveOp { ranks: [0, 1].into(), ..gather.clone() }).unwrap();
+            gpu.run(gather).unwrap_err();
+        }
+        all_failed.wait();
+        drop(gpu);
+        assert_eq!(ended.recv_timeout(LONG_ENOUGH), Err(mpsc::RecvTimeoutError::Disconnected));
+    });
 }
 
 #[test]

@@ -253,3 +253,8 @@ def process_groups() -> list[dist.ProcessGroup]:
 def sequence_number(group: Any) -> int:
     """How many collectives this rank has started in the group. Not every backend counts them."""
     return int(group._get_sequence_number_for_group())
+
+
+def unawaited_collectives() -> int:
+    """How many functional collectives, such as DTensor's, have yet to be waited for."""
+    return torch._C._distributed_c10d._get_work_registry_size()

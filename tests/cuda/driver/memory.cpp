@@ -5,7 +5,9 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <fstream>
 #include <map>
+#include <memory>
 #include <vector>
 
 #include "double.h"
@@ -15,7 +17,8 @@ namespace {
 constexpr size_t PAGE = 2 << 20;
 
 struct Access {
-  CUdeviceptr start, end;
+  // Within the allocation.
+  size_t start, end;
   Use use;
   Moment moment;
 };
@@ -25,13 +28,14 @@ struct Range {
   char* host = nullptr;
   // What each GPU may do with it.
   std::map<int, CUmemAccess_flags> rights = {};
-  // Those that later work could still race with.
-  std::vector<Access> accesses = {};
+  // Those that later work could still race with, through any mapping of the same memory.
+  std::shared_ptr<std::vector<Access>> accesses = std::make_shared<std::vector<Access>>();
 };
 
 // Never destroyed, because work may run while the process exits.
 auto& ranges = *new std::map<CUdeviceptr, Range>;
 auto& page_locked = *new std::map<char*, size_t>;
+auto& accesses_by_file = *new std::map<ino_t, std::weak_ptr<std::vector<Access>>>;
 std::map<int, size_t> taken;
 
 size_t capacity() { return setting("DOUBLE_GPU_BYTES", 2ull << 30); }
@@ -48,6 +52,18 @@ void* locked(const void* host, size_t bytes) {
   --found;
   REQUIRE((char*)host + bytes <= found->first + found->second, "the host's memory is not page-locked");
   return (void*)host;
+}
+
+// Whether a fork would share the page with its child until either writes to it.
+bool is_copied_on_write(const void* host) {
+  std::ifstream mappings("/proc/self/smaps");
+  size_t start = 0, end = 0;
+  for (std::string line; std::getline(mappings, line);) {
+    if (size_t from, to; sscanf(line.c_str(), "%zx-%zx", &from, &to) == 2) start = from, end = to;
+    if (line.rfind("VmFlags:", 0) == 0 && start <= size_t(host) && size_t(host) < end)
+      return line.find(" sh") == line.npos && line.find(" dc") == line.npos;
+  }
+  return false;
 }
 
 std::string describe(const Access& access) {
@@ -79,7 +95,7 @@ void* behind(CUdeviceptr address, size_t bytes, Use use) {
   REQUIRE(rights && address + bytes <= start + range.bytes, running().name + " uses memory that is not mapped");
   REQUIRE(use == READS || rights == CU_MEM_ACCESS_FLAGS_PROT_READWRITE, running().name + " writes to read-only memory");
   static bool allows_races = setting("DOUBLE_ALLOW_RACES", 0);
-  if (!allows_races) note(range.accesses, {address, address + bytes, use, running()});
+  if (!allows_races) note(*range.accesses, {address - start, address - start + bytes, use, running()});
   return range.host + (address - start);
 }
 
@@ -151,8 +167,10 @@ CUresult cuMemMap(CUdeviceptr address, size_t bytes, size_t offset, CUmemGeneric
   struct stat file;
   if (fstat(handle, &file) || size_t(file.st_size) != bytes || offset || flags) return CUDA_ERROR_NOT_SUPPORTED;
   REQUIRE(ranges.at(address).bytes == bytes, "not reserved");
-  ranges[address].host = (char*)mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, handle, 0);
-  return CUDA_SUCCESS;
+  Range& range = ranges[address];
+  range.host = (char*)mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, handle, 0);
+  if (auto known = accesses_by_file[file.st_ino].lock()) range.accesses = known;
+  return accesses_by_file[file.st_ino] = range.accesses, CUDA_SUCCESS;
 }
 
 CUresult cuMemSetAccess(CUdeviceptr address, size_t bytes, const CUmemAccessDesc* access, size_t count) {
@@ -180,6 +198,7 @@ CUresult cuMemAddressFree(CUdeviceptr address, size_t bytes) {
 CUresult cuMemHostRegister(void* host, size_t bytes, unsigned) {
   ENTER;
   if (!bytes) return CUDA_ERROR_INVALID_VALUE;
+  REQUIRE(!is_copied_on_write(host), "a fork could move these pages away from the GPU");
   count("bytes_page_locked", bytes);
   return page_locked.emplace((char*)host, bytes).second ? CUDA_SUCCESS : CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED;
 }

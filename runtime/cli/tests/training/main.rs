@@ -23,10 +23,7 @@ fn run(settings: &str, variables: &[(&str, &str)]) -> (bool, String) {
     command.arg("run").args(
         settings.split(' ').filter(|setting| !setting.is_empty()).map(|setting| format!("--set={setting}")),
     );
-    let dropped = variables.iter().filter(|(name, _)| *name == "TRAINERS_DROP_WAIT");
-    command
-        .args(["--", "env", "-u", "DOUBLE_GPU_BYTES"])
-        .args(dropped.map(|(_, wait)| format!("DOUBLE_DROP_WAIT={wait}")));
+    command.args(["--", "env", "-u", "DOUBLE_GPU_BYTES"]);
     let visible = variables.iter().filter(|(name, _)| *name == "TRAINERS_GPUS");
     command.args(visible.map(|(_, gpus)| format!("CUDA_VISIBLE_DEVICES={gpus}")));
     command.arg(env::current_exe().unwrap()).args(["--exact", "--nocapture", "every_job_on_the_cpu"]);
@@ -72,15 +69,16 @@ fn every_job_on_cuda() {
 #[test]
 #[ignore = "needs a CUDA driver"]
 fn a_trainer_that_is_killed_on_cuda_is_restarted_and_in_the_end_named() {
+    const TWO_CRASHES: (&str, &str) = ("CRASHES", "reduced@1 reduced@1");
     let folder = tempfile::tempdir().unwrap();
     let kept =
         format!("recovery.peerCopies=1 checkpoint.everySteps=1 checkpoint.uri={}", folder.path().display());
     for says in ["restart 2, from step 1", "resuming at step 4"] {
-        let (is_complete, output) = run(&format!("device=cuda replicas=2 {kept}"), &[("CRASHES", "2")]);
+        let (is_complete, output) = run(&format!("device=cuda replicas=2 {kept}"), &[TWO_CRASHES]);
         assert!(is_complete && output.contains(says), "{output}");
     }
-    let (is_complete, output) = run("device=cuda replicas=2 recovery.maxRestarts=1", &[("CRASHES", "2")]);
-    assert!(!is_complete && output.contains("the job failed: TrainerFailed: rank 1 was killed"), "{output}");
+    let (is_complete, output) = run("device=cuda replicas=2 recovery.maxRestarts=1", &[TWO_CRASHES]);
+    assert!(!is_complete && output.contains("the job failed: TrainerFailed: rank 0 was killed"), "{output}");
 }
 
 #[test]

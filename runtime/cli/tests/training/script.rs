@@ -18,6 +18,13 @@ pub fn number(variable: &str) -> usize {
     env::var(variable).map_or(0, |value| value.parse().unwrap())
 }
 
+/// Where this attempt's trainers crash, and from which step on. `CRASHES` has a `POINT@STEP` for each attempt.
+pub fn crash() -> Option<(String, usize)> {
+    let (crashes, attempt) = (env::var("CRASHES").ok()?, number("TORCHELASTIC_RESTART_COUNT"));
+    let (point, step) = crashes.split(' ').nth(attempt)?.split_once('@')?;
+    (number("RANK") == (1 + attempt) % number("WORLD_SIZE")).then(|| (point.into(), step.parse().unwrap()))
+}
+
 pub fn initial(tensor: usize, at: usize) -> f32 {
     1.0 + ((tensor * 31 + at * 7) % 64) as f32 / 64.0
 }

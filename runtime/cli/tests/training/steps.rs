@@ -34,7 +34,7 @@ fn a_step_stays_on_the_gpus_and_in_the_trainers_whatever_the_ranks_do() {
     ] {
         counted(settings, &[variable]);
     }
-    assert!(counted("", &[("CRASHES", "1")]).contains("restart 1, from step 1"));
+    assert!(counted("", &[("CRASHES", "reduced@1")]).contains("restart 1, from step 1"));
 }
 
 #[test]
@@ -49,13 +49,34 @@ fn the_hosts_waits_do_not_grow_with_the_layers() {
 #[test]
 #[ignore = "needs the CUDA driver of tests/cuda"]
 fn every_wait_of_one_stream_for_another_is_needed() {
+    // The script's stream and the NCCL thread's wait for each other, and no other does.
     let output = counted("", &[]);
-    let waits = lines_after(&output, "stream wait ");
-    assert_eq!(waits.len(), 2, "{output}");
-    for wait in waits {
-        let variables = [("LAYERS", "2"), ("TRAINERS_DROP_WAIT", wait)];
-        let (is_complete, output) = run(&format!("{LLAMA} recovery.maxRestarts=0"), &variables);
-        let is_caught = output.contains("CUDA double:") || output.contains("w0[0] is ");
-        assert!(!is_complete && is_caught, "{wait}:\n{output}");
+    assert_eq!(lines_after(&output, "stream wait ").len(), 2, "{output}");
+    for (call, settings, says) in [
+        ("borrow", LLAMA, "a race"),
+        ("release", LLAMA, "a race"),
+        ("gradient_slot", &format!("{LLAMA} {FULL_CACHE}"), "a race"),
+        ("gradient_written", &format!("{LLAMA} {FULL_CACHE}"), "a race"),
+        ("end_backward", LLAMA, "a race"),
+        // Here the sidecar overwrites the block, and only the values show a race between processes.
+        ("release", "device=cuda offload.device=cpu offload.parameters=true", "w0[0] is "),
+    ] {
+        let variables = [("LAYERS", "2"), ("WRONG_STREAM", call)];
+        let (is_complete, output) = run(&format!("{settings} recovery.maxRestarts=0"), &variables);
+        assert!(!is_complete && output.contains(says), "{call}:\n{output}");
+    }
+}
+
+#[test]
+#[ignore = "needs the CUDA driver of tests/cuda"]
+fn the_weights_come_out_right_after_a_crash_at_every_point() {
+    let crashes = "load@0 forward@0 backward@0 forward@1 backward@1 raise@1 reduced@1 sidecar@1 stepping@1 \
+                   stepped@2 ended@3";
+    let restarts = crashes.split(' ').count();
+    for (settings, variable) in [("", ("DOUBLE_SILENT_DEATH", "1")), (REPLICATED, ("DOUBLE_SEED", "3"))] {
+        let settings = format!("{LLAMA} {settings} recovery.maxRestarts={restarts}");
+        let (is_complete, output) = run(&settings, &[("LAYERS", "2"), ("CRASHES", crashes), variable]);
+        assert!(is_complete && output.contains(&format!("restart {restarts}, from step ")), "{output}");
+        assert!(!output.contains("CUDA double:"), "{output}");
     }
 }

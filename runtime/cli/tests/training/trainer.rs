@@ -4,25 +4,28 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{env, thread};
+use std::{env, process, thread};
 
+use rustix::process::{Pid, Signal, kill_process};
 use shardkeep_client::{Client, dial};
 use shardkeep_core::{
-    Access, Answer, Call, Dtype, Field, Group, Manifest, Place, Position, Request, Rule, Sgd, Step,
+    Access, Answer, Call, Dtype, Field, Group, IoPool, Manifest, Place, Position, Request, Rule, Sgd, Step,
     TensorSpec, WINDOW,
 };
 use shardkeep_device::cpu::{self, Cpu};
-use shardkeep_device::cuda::{Cuda, Memory, StreamHandle};
+use shardkeep_device::cuda::{self, Cuda, Memory, Stream, StreamHandle};
 use shardkeep_device::{Array, Device};
 use shardkeep_protocol::{FromTrainer, Hello, Identity};
 
 use crate::counts::Counts;
-use crate::script::{LR, MOMENTUM, STEPS, expected_factor, initial, number, path, sizes, slope};
+use crate::script::{LR, MOMENTUM, STEPS, crash, expected_factor, initial, number, path, sizes, slope};
 
 struct Trainer<D: Device> {
     client: Client,
     device: D,
     stream: StreamHandle,
+    /// One with no work.
+    idle_stream: StreamHandle,
     /// A slab as the device takes it.
     adopt: fn(Arc<Memory>) -> Arc<D::Memory>,
     dtype: Dtype,
@@ -31,6 +34,36 @@ struct Trainer<D: Device> {
 }
 
 impl<D: Device> Trainer<D> {
+    /// The call that `WRONG_STREAM` names gets another stream, which removes the wait that it stands for.
+    fn stream_for(&self, call: &str) -> StreamHandle {
+        if env::var("WRONG_STREAM").is_ok_and(|wrong| wrong == call) { self.idle_stream } else { self.stream }
+    }
+
+    fn crashes_at(&self, point: &str) -> bool {
+        crash().is_some_and(|(due, step)| due == point && self.client.clock().step as usize >= step)
+    }
+
+    fn reach(&self, point: &str) {
+        if self.crashes_at(point) {
+            process::abort();
+        }
+    }
+
+    /// Crashes that are not a plain kill, with the stream and the other ranks in the middle of backward.
+    fn fail_otherwise(&mut self) {
+        // As Python does after an exception.
+        if self.crashes_at("raise") {
+            self.client.leave().unwrap();
+            process::exit(1);
+        }
+        if self.crashes_at("sidecar") {
+            // Only this job's processes have their counts in that folder.
+            let (pid, _) =
+                Counts::all(&env::temp_dir()).into_iter().rfind(|(_, of)| of.get("exports") > 0).unwrap();
+            kill_process(Pid::from_raw(pid as i32).unwrap(), Signal::KILL).unwrap();
+        }
+    }
+
     fn array(&mut self, tensor: usize, place: Place) -> Array<D::Memory> {
         let start = place.offset / self.dtype.bytes() + self.positions[tensor].offset;
         let memory = (self.adopt)(self.client.map(place.slab).unwrap());
@@ -70,19 +103,20 @@ impl<D: Device> Trainer<D> {
             let bytes: Vec<_> = (0..size).flat_map(|at| initial(tensor, at).to_ne_bytes()).collect();
             window.write().unwrap().copy_from_slice(&bytes);
             self.client.meet(Call::Write { access, steps: 0 }, Vec::new()).unwrap();
+            self.reach("load");
         }
     }
 
     /// An operator: `target = keep * target + weight`.
     fn add_weight(&mut self, tensor: usize, target: &Array<D::Memory>, keep: f32) {
         let chunks = vec![self.positions[tensor].chunk];
-        let place = self.client.borrow(&chunks, self.stream).unwrap()[0];
+        let place = self.client.borrow(&chunks, self.stream_for("borrow")).unwrap()[0];
         let weight = self.array(tensor, place);
         self.device.combine(target, &weight, keep).unwrap();
         if number("FENCES") > 0 && tensor.is_multiple_of(4) {
             self.client.fence(self.stream).unwrap();
         }
-        self.client.release(chunks, self.stream).unwrap();
+        self.client.release(chunks, self.stream_for("release")).unwrap();
     }
 
     fn passes(&mut self, rank: usize, step: usize, activations: &[Array<D::Memory>]) {
@@ -90,15 +124,25 @@ impl<D: Device> Trainer<D> {
         if number("LATE") > 0 && rank == 1 && step < 2 {
             thread::sleep(Duration::from_secs(1));
         }
-        path.iter().for_each(|&tensor| self.add_weight(tensor, &activations[tensor], 0.0));
+        let middle = path[path.len() / 2];
+        for &tensor in &path {
+            self.add_weight(tensor, &activations[tensor], 0.0);
+            if tensor == middle {
+                self.reach("forward");
+            }
+        }
         for &tensor in path.iter().rev() {
             self.add_weight(tensor, &activations[tensor], slope(tensor, rank) - 1.0);
-            let slot = self.client.gradient_slot(tensor, self.stream).unwrap();
+            let slot = self.client.gradient_slot(tensor, self.stream_for("gradient_slot")).unwrap();
             let gradient = last.insert(self.array(tensor, slot.place));
             self.device.combine(gradient, &activations[tensor], f32::from(slot.occupied)).unwrap();
-            self.client.gradient_written(tensor, self.stream).unwrap();
+            self.client.gradient_written(tensor, self.stream_for("gradient_written")).unwrap();
+            if tensor == middle {
+                self.reach("backward");
+                self.fail_otherwise();
+            }
         }
-        self.client.end_backward(self.stream).unwrap();
+        self.client.end_backward(self.stream_for("end_backward")).unwrap();
         // On a GPU what the script queues next follows every reduce, or this would race with the last.
         if let Some(gradient) = last.filter(|gradient| self.device.on_host(gradient).is_none()) {
             self.device.scale(&gradient, 0.0).unwrap();
@@ -157,18 +201,21 @@ impl<D: Device> Trainer<D> {
                 0 => self.passes(rank, step, &activations),
                 _ => self.counted_passes(rank, step, &activations),
             }
-            if number("TORCHELASTIC_RESTART_COUNT") < number("CRASHES") && (rank, step) == (1, 1) {
-                std::process::abort();
-            }
+            self.reach("reduced");
             let (lr, momentum) = (LR.into(), MOMENTUM.into());
             let sgd =
                 Sgd { lr, momentum, dampening: 0.0, weight_decay: 0.0, nesterov: false, maximize: false };
             let groups = vec![Group { tensors: (0..self.sizes.len()).collect(), rule: Some(Rule::Sgd(sgd)) }];
             self.client.note(b"trained").unwrap();
-            self.client
-                .meet(Call::Step(Step { optimizer: 0, groups, opens_iteration: true }), Vec::new())
-                .unwrap();
+            let call = Call::Step(Step { optimizer: 0, groups, opens_iteration: true });
+            if self.crashes_at("stepping") {
+                self.client.send(&FromTrainer::Request(Request::Meet(call, Vec::new()))).unwrap();
+                process::abort();
+            }
+            self.client.meet(call, Vec::new()).unwrap();
+            self.reach("stepped");
             self.client.send(&FromTrainer::Request(Request::EndIteration)).unwrap();
+            self.reach("ended");
         }
     }
 
@@ -178,9 +225,9 @@ impl<D: Device> Trainer<D> {
         for tensor in 0..self.sizes.len() {
             let (window, access) = self.window(tensor);
             self.client.ask(Request::Read(access)).unwrap();
+            let factor = expected_factor(tensor, ranks);
             for (at, bytes) in window.read().unwrap().as_chunks().0.iter().enumerate() {
-                let (found, expected) =
-                    (f32::from_ne_bytes(*bytes), initial(tensor, at) * expected_factor(tensor, ranks));
+                let (found, expected) = (f32::from_ne_bytes(*bytes), initial(tensor, at) * factor);
                 assert!((found - expected).abs() < tolerance, "w{tensor}[{at}] is {found}, not {expected}");
             }
             self.client.borrow(&[self.positions[tensor].chunk], self.stream).unwrap();
@@ -216,13 +263,15 @@ pub fn be_trainer() -> bool {
         let identity: Identity =
             dial(&socket, Hello::Visitor(number("LOCAL_RANK"))).unwrap().receive().unwrap();
         let device = Cuda::open(
-            shardkeep_device::cuda::find(identity.gpu.unwrap()).unwrap(),
-            shardkeep_core::IoPool { size: 1, wanted_buffer_bytes: 0 },
+            cuda::find(identity.gpu.unwrap()).unwrap(),
+            IoPool { size: 1, wanted_buffer_bytes: 0 },
         )
         .unwrap();
+        let idle = Stream::new(device.context()).unwrap();
         Trainer {
             client,
             stream: device.stream(),
+            idle_stream: idle.handle(),
             device,
             adopt: |slab| slab,
             dtype,
@@ -234,6 +283,7 @@ pub fn be_trainer() -> bool {
         Trainer {
             client,
             stream: StreamHandle(0),
+            idle_stream: StreamHandle(0),
             device: Cpu::default(),
             adopt: host_memory,
             dtype,

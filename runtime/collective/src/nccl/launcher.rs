@@ -3,9 +3,9 @@
 //! It queues everything on one stream, so all ranks run their calls in one order, whatever the communicator.
 
 use std::collections::BTreeMap;
-use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+use std::{io, mem, thread};
 
 use shardkeep_core::{Buffer, CollectiveOp, Dtype, Extent, Launch, Pattern, Rank, Region};
 use shardkeep_device::cuda::{Cuda, Importer, Memory};
@@ -51,10 +51,16 @@ pub fn serve(sidecar: &Connection, gpu: &Cuda, streams: &Streams, deadline: Dura
         _ = sidecar.send(&Reply::Err(error.to_string()));
     }
     if launcher.is_busy && !launcher.communicators.is_empty() && !launcher.is_drained().unwrap_or(false) {
-        std::thread::sleep(ABORT_DELAY.min(deadline));
+        thread::sleep(ABORT_DELAY.min(deadline));
     }
-    // Aborting ends the calls. The kernels behind them must end too, before their memory goes.
-    launcher.communicators.clear();
+    // Aborting one waits for the whole GPU, and so for the calls of the others.
+    thread::scope(|scope| {
+        for communicator in mem::take(&mut launcher.communicators).into_values() {
+            _ = thread::Builder::new()
+                .spawn_scoped(scope, || gpu.context().bind().map(|()| drop(communicator)));
+        }
+    });
+    // The kernels behind the calls must end too, before their memory goes.
     _ = gpu.finish();
     sidecar.close();
 }
@@ -214,7 +220,9 @@ impl Launcher<'_> {
             return Ok(());
         }
         Err(io::Error::other(format!(
-            "a call has not ended after {:?}; check the network between the pods with NCCL_DEBUG=INFO",
+            "a call has not ended after {:?}; check the network between the pods with NCCL_DEBUG=INFO and, if the \
+             script has NCCL calls of its own, unset CUDA_LAUNCH_BLOCKING, CUDA_DEVICE_MAX_CONNECTIONS, \
+             CUDA_MODULE_LOADING and NCCL_LAUNCH_ORDER_IMPLICIT",
             self.deadline
         )))
     }

@@ -122,6 +122,9 @@ pub(super) struct Communicator {
     handle: Handle,
 }
 
+// SAFETY: NCCL lets any thread use a communicator, one thread at a time.
+unsafe impl Send for Communicator {}
+
 impl Communicator {
     pub fn join(id: &[u8], size: usize, member: usize) -> io::Result<Self> {
         let id = Id(id.try_into().map_err(io::Error::other)?);

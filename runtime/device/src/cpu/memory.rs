@@ -51,6 +51,12 @@ impl Memory {
         start..start + self.map.len()
     }
 
+    /// Leaves it out of forks. Before Linux 5.12, the first write after a fork could move a locked page away from
+    /// where the GPU reads and writes it.
+    pub(crate) fn keep_from_forks(&self) -> io::Result<()> {
+        self.map.advise(Advice::DontFork)
+    }
+
     /// Borrows bytes to read them.
     pub fn read(&self, range: Range<usize>) -> io::Result<Loan<'_, false>> {
         self.lend(range)

@@ -18,6 +18,7 @@ impl Context {
     pub fn page_lock(self, memory: &cpu::Memory) -> io::Result<()> {
         let addresses = memory.addresses();
         if memory.page_lock.get().is_none() && !addresses.is_empty() {
+            memory.keep_from_forks()?;
             let start = ptr::with_exposed_provenance_mut(addresses.start);
             // SAFETY: the pages are mapped, and `memory` drops the lock before they go.
             unsafe { call!(self, cuMemHostRegister_v2(start, addresses.len(), 0)) }?;

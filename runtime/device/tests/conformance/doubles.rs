@@ -12,7 +12,7 @@ use shardkeep_device::{Array, Device, Rights};
 
 use crate::arrays::Probe;
 use crate::counts::Counts;
-use crate::cuda;
+use crate::{cuda, host_like};
 
 /// Runs `body` in a process of its own, which has its own counts and may abort. Gives that one's errors.
 fn alone(variables: &[(&str, &str)], body: impl FnOnce()) -> Result<(), String> {
@@ -77,6 +77,26 @@ fn a_missing_wait_for_a_writer_or_a_reader_is_caught_in_any_order() {
             (0..20).any(|seed| run(seed, "1").is_err_and(|error| error.contains("a wrong sum"))),
             "{dropped}"
         );
+    }
+}
+
+#[test]
+#[ignore = "needs the CUDA driver of tests/cuda"]
+fn every_wait_between_a_sidecars_kernels_and_its_slots_is_needed() {
+    const WAITS: [&str; 4] = ["1<2", "1<3", "2<1", "3<1"];
+    let body = || {
+        let cuda = cuda();
+        let on_gpu = cuda.array(Dtype::Fp32, &vec![1.0; 100_000]);
+        let on_host = host_like(&cuda, &on_gpu);
+        cuda.scale(&on_gpu, 2.0).unwrap();
+        cuda.combine(&on_gpu, &on_host, 1.0).unwrap();
+        cuda.scale(&on_gpu, 2.0).unwrap();
+        assert!(cuda.values(&on_gpu).iter().all(|&value| value == 4.0));
+        assert_eq!(Vec::from_iter(Counts::own().stream_waits()), WAITS);
+    };
+    alone(&[], body).unwrap();
+    for wait in WAITS {
+        assert!(alone(&[("DOUBLE_DROP_WAIT", wait)], body).unwrap_err().contains("a race"), "{wait}");
     }
 }
 

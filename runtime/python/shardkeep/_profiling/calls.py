@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from .. import _torch
+from .._runtime import fences
 from .sections import holds_up
 
 Span = dict[str, Any]
@@ -56,6 +57,8 @@ class Calls:
             register(pg, *args, **kwargs)
             undo.enter_context(self._hooking(pg))
 
+        # That patch must outlast this one.
+        fences.watch_waits()
         with contextlib.ExitStack() as undo:
             undo.callback(self._running.clear)
             undo.enter_context(_torch.patch("wait", timed))

@@ -13,16 +13,16 @@ from .device import stream
 from .watchdog import started
 
 
-class _Fenced(dict[int, list[tuple[str, int]]]):
-    """For each stream, the collectives that had been started at its last fence."""
+class _Fenced(dict[int, object]):
+    """For each stream, the collectives that had been started and waited for at its last fence."""
 
 
 def fenced_stream() -> int:
     """The stream in which the last operator queued its kernels."""
     current = stream()
     if session.identity.gpu is not None:
-        _watch_waits()
-        counts = started()
+        watch_waits()
+        counts = started(), _torch.unawaited_collectives()
         if session[_Fenced].get(current) != counts:
             session[_Fenced][current] = counts
             session.client.fence(current)
@@ -30,7 +30,7 @@ def fenced_stream() -> int:
 
 
 @functools.cache
-def _watch_waits() -> None:
+def watch_waits() -> None:
     """A stream falls behind an asynchronous call, a send or a receive only when the script waits for it."""
 
     def wrap(wait: Callable[..., Any]) -> Callable[..., Any]:
@@ -42,4 +42,5 @@ def _watch_waits() -> None:
 
         return _fenced_wait
 
-    _torch.patch("wait", wrap)
+    if session.identity.gpu is not None:
+        _torch.patch("wait", wrap)
