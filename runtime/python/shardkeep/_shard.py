@@ -45,12 +45,13 @@ def shard(
     optimizer: Optimizer | Sequence[Optimizer] | None = None,
     *,
     weights: str | os.PathLike[str] | None = None,
+    revision: str | None = None,
 ) -> M:
     """Moves the state of `model` and `optimizer` into the sidecars, in place, and returns the model.
 
     Every rank must call it, with the same model; rank 0's values win. `optimizer` may be a list of them,
     and with none the model is frozen.
-    `weights` streams values from safetensors: a folder, a file or a name on the Hub.
+    `weights` streams values from safetensors: a folder, a file or a name on the Hub, at `revision`.
     Call it again for another model, another optimizer, or parameters that were added since.
     """
     if not isinstance(model, nn.Module):
@@ -61,11 +62,13 @@ def shard(
     optimizers = [_optimizer.check(one) for one in given]
     if not isinstance(weights, str | os.PathLike | None):
         raise Error(f"weights= takes a folder, a file or a name on the Hub, not a {type(weights).__name__}")
+    if weights is None and revision is not None:
+        raise Error("revision= says which commit weights= comes from; give both, or neither")
     for name, module in model.named_modules():
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
             refuse_max_norm(f"{name}.weight".lstrip("."))
     parameters, kept = survey(model, optimizers, may_be_empty=weights is not None)
-    loaders = {} if weights is None else load.locate(model, parameters | kept, weights)
+    loaders = {} if weights is None else load.locate(model, parameters | kept, weights, revision)
     dtypes = precision.narrowed(model, parameters, loaders)
     layouts = {
         name: torch.empty_like(p, dtype=dtypes.get(p), device="meta") for name, p in parameters.items()

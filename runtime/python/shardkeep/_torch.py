@@ -4,6 +4,8 @@
 """
 
 import contextlib
+import sys
+import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -91,6 +93,11 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor of which it is a view, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def raw_stream(gpu: int) -> int:
     return torch._C._cuda_getCurrentRawStream(gpu)
 
@@ -166,6 +173,19 @@ def set_gradient_hooks(tensor: Any, hooks: tuple[Any, Any]) -> None:
 
 def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
     return module._parameters
+
+
+def own_modules(module: nn.Module) -> dict[str, nn.Module | None]:
+    return module._modules
+
+
+COMPILED_PREFIX = "_orig_mod."
+"""What `torch.compile(module)` puts in the names of the module's tensors."""
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    inner = module._modules.get("_orig_mod")
+    return module if inner is None else uncompiled(inner)
 
 
 def own_buffers(module: nn.Module) -> dict[str, torch.Tensor | None]:
@@ -258,3 +278,11 @@ def sequence_number(group: Any) -> int:
 def unawaited_collectives() -> int:
     """How many functional collectives, such as DTensor's, have yet to be waited for."""
     return torch._C._distributed_c10d._get_work_registry_size()
+
+
+def is_in_distributed_checkpoint() -> bool:
+    """Whether `get_state_dict` or `set_state_dict` is running. Importing those to patch them takes seconds."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(
+        frame.f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict" for frame in frames
+    )

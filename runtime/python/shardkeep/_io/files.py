@@ -1,51 +1,64 @@
-"""Finds the safetensors that `weights=` names: a file, an index, a folder or a model on the Hub."""
+"""Gives the local path of what `weights=` names: a file, an index, a folder or a model on the Hub."""
 
+import contextlib
 import os
 import re
 from pathlib import Path
 
-from .._native import Error, read_index
-from . import safetensors
+from .._native import Error, local_path, read_index
 
-_SINGLE = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
-def find(weights: str | os.PathLike[str]) -> dict[str, safetensors.Loader]:
-    path = Path(weights).expanduser()
+def local(path: str | os.PathLike[str]) -> Path:
+    """Expands `~`, and refuses a URL."""
+    return local_path(os.path.expanduser(path))
+
+
+def resolve(weights: str | os.PathLike[str], revision: str | None, config_name: str | None) -> Path:
+    """`config_name` says where the model's configuration came from."""
+    path = local(weights)
     if path.exists():
-        if not (found := safetensors.find(path)) and path.is_dir():
-            raise Error(f"{path} has neither {_SINGLE} nor {_INDEX}; convert the weights to safetensors")
-        return found
-    if (
-        isinstance(weights, str)
-        and _HUB_NAME.fullmatch(weights)
-        and path.suffix not in (".safetensors", ".json")
-    ):
-        return safetensors.find(_download(weights))
-    raise Error(f"the weights {path} do not exist; give a folder, a safetensors file or a name on the Hub")
-
-
-def _download(name: str) -> Path:
+        if revision is not None:
+            raise Error(f"revision= is for a model on the Hub, but {path} is here; leave it out")
+        return path
+    is_name = isinstance(weights, str) and _HUB_NAME.fullmatch(weights)
+    if not is_name or path.suffix in (".safetensors", ".json"):
+        raise Error(
+            f"the weights {path} do not exist; give a folder, a safetensors file or a name on the Hub"
+        )
     try:
-        from huggingface_hub import hf_hub_download
-        from huggingface_hub.errors import EntryNotFoundError
-    except ImportError:
-        raise Error(f"there is no folder {name}; to get it from the Hub, install huggingface_hub") from None
-
-    def fetch(file: str) -> Path:
-        return Path(hf_hub_download(name, file))
-
-    try:
-        try:
-            return fetch(_SINGLE)
-        except EntryNotFoundError:
-            index = fetch(_INDEX)
-        for file in sorted(set(read_index(index).values())):
-            fetch(file)
-        return index
+        return _download(str(weights), revision, is_configured=config_name == weights)
     except Error:
         raise
+    except ImportError:
+        raise Error(f"there is no folder {path}; to get it from the Hub, install huggingface_hub") from None
     except Exception as error:  # The Hub's client raises the errors of whichever HTTP library it uses.
-        raise Error(f"there is no folder {name}, and the Hub gave no safetensors for it: {error}") from error
+        raise Error(f"there is no folder {path}, and the Hub gave no safetensors for it: {error}") from error
+
+
+def _download(name: str, revision: str | None, is_configured: bool) -> Path:
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        first = Path(hf_hub_download(name, "model.safetensors", revision=revision))
+        files = set()
+    except EntryNotFoundError:
+        first = Path(hf_hub_download(name, "model.safetensors.index.json", revision=revision))
+        files = set(read_index(first).values())
+    # The cache has a folder for each commit. A configuration does not remember which one it came from.
+    commit, configured = first.parent.name, [p.parent.name for p in first.parents[1].glob("*/config.json")]
+    if is_configured and revision is None and configured and commit not in configured:
+        raise Error(
+            f"the model's configuration is from the commit {configured[0]} of {name}, but its main branch is "
+            f"at {commit}; give shard() the same revision= as the configuration"
+        )
+    for file in sorted(files):
+        hf_hub_download(name, file, revision=commit)
+    with contextlib.suppress(EntryNotFoundError):
+        try:
+            hf_hub_download(name, "generation_config.json", revision=commit)
+        except EntryNotFoundError:
+            hf_hub_download(name, "config.json", revision=commit)
+    return first

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.utils.hooks import RemovableHandle
 
 from .. import _torch
 from .._native import Error
@@ -19,7 +20,7 @@ from .._params.weight import Weight
 from .._runtime import memory
 from .._runtime.device import device
 from .._session import session
-from . import files, pretrained
+from . import files, folder, pretrained, safetensors
 from .safetensors import Loader
 
 
@@ -63,12 +64,20 @@ def _empty(made: set[int], module: nn.Module, name: str, parameter: nn.Parameter
 
 
 def locate(
-    model: nn.Module, tensors: dict[str, torch.Tensor], weights: str | os.PathLike[str]
+    model: nn.Module, tensors: dict[str, torch.Tensor], weights: str | os.PathLike[str], revision: str | None
 ) -> dict[torch.Tensor, Loader]:
     """A loader for each of `tensors` that gets a new value. Only the first rank reads, but all raise."""
+    with folder.unwrapped(model) as model:
+        named = {name.replace(_torch.COMPILED_PREFIX, ""): tensor for name, tensor in tensors.items()}
+        return _locate_everywhere(model, named, weights, revision)
+
+
+def _locate_everywhere(
+    model: nn.Module, tensors: dict[str, torch.Tensor], weights: str | os.PathLike[str], revision: str | None
+) -> dict[torch.Tensor, Loader]:
     is_first = session.identity.data_rank == 0
     try:
-        loaders, findings = _locate(model, tensors, weights) if is_first else ({}, _Findings())
+        loaders, findings = _locate(model, tensors, weights, revision) if is_first else ({}, _Findings())
     except Error as error:
         loaders, findings = {}, _Findings(error=str(error))
     findings = _Findings(**json.loads(memory.share_text(json.dumps(asdict(findings)))))
@@ -93,19 +102,21 @@ def locate(
             (findings.unused, "has {}, for which the model has no place"),
         ]:
             if names:
-                warnings.warn(f"{weights} {text.format(_some(names))}", stacklevel=3)
+                warnings.warn(f"{weights} {text.format(_some(names))}", stacklevel=4)
     return loaders | drawn
 
 
 def _locate(
-    model: nn.Module, tensors: dict[str, torch.Tensor], weights: str | os.PathLike[str]
+    model: nn.Module, tensors: dict[str, torch.Tensor], weights: str | os.PathLike[str], revision: str | None
 ) -> tuple[dict[torch.Tensor, Loader], _Findings]:
     try:
-        found = files.find(weights)
+        path = files.resolve(weights, revision, getattr(getattr(model, "config", None), "name_or_path", None))
     except Error:
         raise
     except (OSError, ValueError, RuntimeError) as error:  # A name that cannot be a path.
         raise Error(f"cannot look for the weights {weights}: {error}") from error
+    if not (found := safetensors.find(path)) and path.is_dir():
+        raise Error(f"{path} has neither {folder.WEIGHTS} nor an index; convert the weights to safetensors")
     state = {name: t for name, t in model.state_dict(keep_vars=True).items() if isinstance(t, torch.Tensor)}
     by_name, unused = pretrained.match(model, set(state), found)
     chosen: dict[torch.Tensor, str] = {}
@@ -127,7 +138,7 @@ def _locate(
         for name, t in tensors.items()
         if t not in chosen and t.numel() and (t.is_meta or name in state or isinstance(t, nn.Parameter))
     ]
-    generation = pretrained.read_generation_config(model, weights)
+    generation = pretrained.read_generation_config(model, path)
     loaders = {tensor: by_name[name] for tensor, name in chosen.items()}
     return loaders, _Findings(missing=missing, unused=unused, generation=generation)
 
@@ -160,3 +171,19 @@ def fill(tensor: torch.Tensor, loader: Loader | None) -> None:
         tensor.data = tensor.to(device())
     if loader:
         tensor.detach().copy_(loader("cpu"))
+
+
+def taking_saved_names(model: nn.Module) -> RemovableHandle:
+    """Until the end of a `with` on the result, `load_state_dict` takes the names that `save` writes."""
+
+    def rename(_: nn.Module, state: dict[str, Any], *__: Any) -> None:
+        names = {name.replace(_torch.COMPILED_PREFIX, ""): name for name in model.state_dict(keep_vars=True)}
+        with folder.unwrapped(model) as bare:
+            loaders, unused = pretrained.match(bare, set(names), {key: x.to for key, x in state.items()})
+        renamed = {names[name]: load("cpu") for name, load in loaders.items()}
+        renamed |= {key: state[key] for key in unused}
+        state.clear()
+        state.update(renamed)
+
+    handle: RemovableHandle = model.register_load_state_dict_pre_hook(rename)
+    return handle

@@ -8,7 +8,6 @@ import copy
 import functools
 import importlib
 import json
-import os
 import re
 import sys
 from collections.abc import Callable
@@ -18,6 +17,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .. import _torch
 from .._native import Error
 from .safetensors import Loader
 
@@ -25,16 +25,31 @@ from .safetensors import Loader
 _OBSOLETE = (r"rotary_emb\.inv_freq$", r"position_ids$", r"attn\.(masked_)?bias$")
 
 
+_OLDEST = (5, 0)
+
+
+def base_class() -> Any:
+    """`PreTrainedModel`, if the script has imported it."""
+    return getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+
+
 def is_pretrained(model: nn.Module) -> bool:
-    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
-    return base is not None and isinstance(model, base)
+    return isinstance(model, base_class())
+
+
+def is_supported() -> bool:
+    return tuple(map(int, sys.modules["transformers"].__version__.split(".")[:2])) >= _OLDEST
 
 
 def _conversions(model: nn.Module) -> Any:
-    try:
-        return importlib.import_module("transformers.core_model_loading") if is_pretrained(model) else None
-    except ImportError:
+    if not is_pretrained(model):
         return None
+    if not is_supported():
+        raise Error(
+            f"shardkeep follows the checkpoints of transformers {'.'.join(map(str, _OLDEST))} or newer, and this "
+            f"is {sys.modules['transformers'].__version__}; upgrade it"
+        )
+    return importlib.import_module("transformers.core_model_loading")
 
 
 def match(model: nn.Module, names: set[str], found: dict[str, Loader]) -> tuple[dict[str, Loader], list[str]]:
@@ -44,14 +59,15 @@ def match(model: nn.Module, names: set[str], found: dict[str, Loader]) -> tuple[
     groups: dict[str, tuple[Any, list[tuple[str, str, Loader]]]] = {}
     unused = []
     for key in sorted(found, key=_natural):
+        load, key = found[key], key.replace(_torch.COMPILED_PREFIX, "")
         renamed, converter, pattern = rename(key)
         if name := _with_or_without(prefix, renamed, names):
             if converter:
-                groups.setdefault(name, (converter, []))[1].append((key, pattern, found[key]))
+                groups.setdefault(name, (converter, []))[1].append((key, pattern, load))
             else:
-                loaders[name] = found[key]
+                loaders[name] = load
         elif name := _with_or_without(prefix, key, names):
-            loaders[name] = found[key]
+            loaders[name] = load
         else:
             unused.append(key)
     for first, (converter, sources) in groups.items():
@@ -132,20 +148,19 @@ def unexpectedly_missing(model: nn.Module, names: list[str]) -> list[str]:
     return [name for name in names if not any(re.search(pattern, name) for pattern in expected)]
 
 
-def read_generation_config(model: Any, weights: str | os.PathLike[str]) -> dict[str, Any] | None:
+def read_generation_config(model: Any, weights: Path) -> dict[str, Any] | None:
     """The settings for `generate` that are kept beside the weights."""
     if not (is_pretrained(model) and model.can_generate()):
         return None
-    path = Path(weights).expanduser()
-    source = str(path.parent if path.is_file() else path)
+    source = weights if weights.is_dir() else weights.parent
     # Older checkpoints have them in the model's configuration.
     for file, options in [("generation_config.json", {}), ("config.json", {"_from_model_config": True})]:
-        try:
-            saved = type(model.generation_config).from_pretrained(source, file, **options)
-            return dict(json.loads(saved.to_json_string()))
-        except Exception as error:
-            if Path(source, file).exists() or not isinstance(error, OSError):
-                raise Error(f"cannot read {file} of {weights}: {error}") from error
+        if (source / file).exists():
+            try:
+                saved = type(model.generation_config).from_pretrained(source, file, **options)
+                return dict(json.loads(saved.to_json_string()))
+            except Exception as error:
+                raise Error(f"cannot read {file} in {source}: {error}") from error
     return None
 
 
@@ -165,6 +180,28 @@ def adopt_generation_config(model: Any, settings: dict[str, Any]) -> None:
         if not name.startswith("_") and value != getattr(built, name, None):
             setattr(loaded, name, value)
     model.generation_config = loaded
+
+
+def saved_state(model: Any) -> dict[str, Any]:
+    """The entries that `save_pretrained` keeps. Of tied names, it drops those that loading ties again."""
+    state = model.state_dict(keep_vars=True)
+    patterns = [
+        f"{prefix}.{key}" if prefix else key
+        for prefix, module in model.named_modules()
+        for key in getattr(module, "_tied_weights_keys", None) or ()
+    ]
+    ties: dict[int, list[str]] = {}
+    for name in sorted(state.keys() - set(model._keys_to_ignore_on_save or ())):
+        ties.setdefault(id(state[name]), []).append(name)
+    kept = set()
+    for names in ties.values():
+        kept.update([name for name in names if not any(re.search(p, name) for p in patterns)] or names[-1:])
+    return {name: entry for name, entry in state.items() if name in kept}
+
+
+def loads_unchanged(model: nn.Module, names: list[str]) -> bool:
+    rename = _renamer(model)
+    return all(rename(name)[:2] == (name, None) for name in names)
 
 
 def as_saved(model: nn.Module, state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import itertools
-import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -57,11 +56,14 @@ def _read(path: Path, dtype: torch.dtype, shape: list[int], start: int, device: 
     return tensor
 
 
+def dtype_name(name: str, value: Any) -> str:
+    if getattr(value, "dtype", None) not in _DTYPE_NAMES:
+        raise Error(f"safetensors cannot hold {name}; use torch.save(model.state_dict(), ...) instead")
+    return _DTYPE_NAMES[value.dtype]
+
+
 def write(path: Path, layouts: dict[str, Any], values: Iterable[tuple[str, torch.Tensor]]) -> None:
     """`layouts` has each tensor's shape and type. `values` may yield them in any order."""
-    for name, layout in layouts.items():
-        if getattr(layout, "dtype", None) not in _DTYPE_NAMES:
-            raise Error(f"safetensors cannot hold {name}; use torch.save(model.state_dict(), ...) instead")
     header, starts = _header(layouts, 8)
     with path.open("wb") as file:
         file.write(header)
@@ -69,8 +71,6 @@ def write(path: Path, layouts: dict[str, Any], values: Iterable[tuple[str, torch
             dense = value.cpu().contiguous()
             file.seek(len(header) + starts[name])
             file.write(_bytes(dense))
-        file.flush()
-        os.fsync(file.fileno())
 
 
 def dumps(tensors: dict[str, torch.Tensor]) -> bytes:
@@ -103,9 +103,10 @@ def to_bytes(tensor: torch.Tensor) -> bytes:
 
 def _header(layouts: dict[str, Any], multiple: int) -> tuple[bytes, dict[str, int]]:
     """All that comes before the data, and where each tensor starts in that, in order."""
+    dtypes = {name: dtype_name(name, layout) for name, layout in layouts.items()}
     # Widest first, which keeps every tensor aligned.
     layouts = dict(sorted(layouts.items(), key=lambda item: -item[1].itemsize))
-    described = [(name, _DTYPE_NAMES[layout.dtype], list(layout.shape)) for name, layout in layouts.items()]
+    described = [(name, dtypes[name], list(layout.shape)) for name, layout in layouts.items()]
     starts = itertools.accumulate((layout.nbytes for layout in layouts.values()), initial=0)
     return write_header(described, multiple), dict(zip(layouts, starts, strict=False))
 

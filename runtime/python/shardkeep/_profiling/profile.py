@@ -17,6 +17,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .. import _torch
+from .._io.files import local
 from .._native import Error, write_timeline
 from .._params.gradients import Backwards
 from .._params.weight import Weight
@@ -46,7 +47,7 @@ def profile(path: str | os.PathLike[str]) -> Iterator[None]:
     if not session.profile_lock.acquire(blocking=False):
         raise Error("a profile is already being recorded; end it before starting another")
     try:
-        folder = Path(path).expanduser().absolute()
+        folder = local(path).absolute()
         _clear(folder)
         recorder = _Recorder()
         try:

@@ -7,6 +7,7 @@ from accelerate.utils import gather_object  # type: ignore[import-untyped]
 from transformers import TrainingArguments
 from transformers.training_args import OptimizerNames
 
+from .._io import files
 from .._native import Error
 from .._runtime.device import device
 from .._session import session
@@ -33,6 +34,7 @@ def check(args: TrainingArguments) -> None:
         raise Error(
             "with dataloader_in_order=False a restart could not tell which batches are left; remove it"
         )
+    files.local(str(args.output_dir))
     job = session.identity
     if job.data_world_size != job.world_size:
         raise Error("the Trainer gives every rank the whole model; remove the model axis from processGroups")

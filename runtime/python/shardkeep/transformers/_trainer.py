@@ -15,7 +15,8 @@ import transformers
 from transformers.trainer import TRAINING_ARGS_NAME
 from transformers.trainer_utils import TrainOutput
 
-from .._io.save import save
+from .._io.load import taking_saved_names
+from .._io.save import Streamer, save_with
 from .._native import Error
 from .._optim.optimizer import thaw_model
 from .._resume import kinds, loop
@@ -169,10 +170,27 @@ class Trainer(transformers.Trainer):
         if state_dict is not None or not self.args.should_save:
             return super()._save(output_dir, state_dict)
         folder = Path(output_dir or str(self.args.output_dir))
-        save(self.model, folder)
-        if processor := self.processing_class or getattr(self.data_collator, "tokenizer", None):
-            processor.save_pretrained(str(folder))
-        torch.save(self.args, folder / TRAINING_ARGS_NAME)
+        # Transformers resumes a wrapper, such as a SentenceTransformer, only from its plain state.
+        is_for_stock = folder.name == f"checkpoint-{self.state.global_step}" and (
+            super()._load_from_checkpoint.__func__ is transformers.Trainer._load_from_checkpoint  # type: ignore[attr-defined]
+        )
+
+        def write(model: torch.nn.Module, staging: Path) -> None:
+            Streamer().write(model, staging, as_wrapper=not is_for_stock)
+            if processor := self.processing_class or getattr(self.data_collator, "tokenizer", None):
+                processor.save_pretrained(str(staging))
+            torch.save(self.args, staging / TRAINING_ARGS_NAME)
+
+        save_with(write, self.model, folder)
+
+    def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        # Transformers would only warn of the names that it does not know, and keep the old weights.
+        with taking_saved_names(self.model):
+            super()._load_from_checkpoint(*args, **kwargs)
+
+    def _load_best_model(self) -> None:
+        with taking_saved_names(self.model):
+            super()._load_best_model()
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         super().log(logs, start_time)
