@@ -3,16 +3,16 @@
 import json
 import warnings
 
+import huggingface_hub
 import pytest
 import torch
-import torch.distributed as dist
 import transformers
 from jobs import ON_DISK, TWO, on
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.testing import assert_close
-from twins import EXPERTS, join_group, mlp
+from twins import EXPERTS, mlp, once
 
 import shardkeep
 
@@ -45,15 +45,6 @@ def empty(builder, *arguments, **changes):
     assert all(p.is_meta for p in model.parameters())
     assert not any(buffer.is_meta for buffer in model.buffers())
     return model
-
-
-def once(action):
-    """Has rank 0 do it, after the others have finished with what was there and before they go on."""
-    join_group()
-    dist.barrier()
-    if shardkeep.rank() == 0:
-        action()
-    dist.barrier()
 
 
 def shard_and_expect(warning, model, weights):
@@ -241,3 +232,43 @@ def test_weights_that_are_tied_only_in_the_model_are_refused(job, folder):
     once(lambda: build("gpt2", tie_word_embeddings=False).save_pretrained(folder))
     with pytest.raises(shardkeep.Error, match="tied in the model but differ"):
         shardkeep.shard(empty(build, "gpt2"), weights=folder)
+
+
+@on(TWO)
+def test_a_lone_file_fills_a_model_whose_layers_are_compiled(job, folder):
+    plain = build("gpt2")
+    once(lambda: [folder.mkdir(), save_file(plain.transformer.state_dict(), folder / "lone.safetensors")])
+    model = empty(build, "gpt2")
+    model.transformer.h[1] = torch.compile(model.transformer.h[1], backend="eager")
+    shard_and_expect(None, torch.compile(model, backend="eager"), folder / "lone.safetensors")
+    assert_close(list(model.state_dict().values()), list(plain.state_dict().values()), rtol=0, atol=0)
+
+
+@on(TWO)
+def test_the_hub_gives_the_revision_that_is_asked_for(job, folder, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(folder))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    cache, old, new = folder / "models--org--tiny", build("gpt2"), build("gpt2", initializer_range=1.0)
+    old.generation_config.eos_token_id = 7
+
+    def fill_cache():
+        (cache / "refs").mkdir(parents=True)
+        for model, branch, commit in [(old, "v1", "1" * 40), (new, "main", "2" * 40)]:
+            model.save_pretrained(cache / "snapshots" / commit, max_shard_size="4kB")
+            (cache / "refs" / branch).write_text(commit)
+
+    def load(**options):
+        model = empty(build, "gpt2", name_or_path="org/tiny")
+        return shardkeep.shard(model, weights="org/tiny", **options)
+
+    once(fill_cache)
+    assert_close(load().state_dict(), new.state_dict(), rtol=0, atol=0)
+    assert_close(load(revision="v1").state_dict(), old.state_dict(), rtol=0, atol=0)
+    assert load(revision="v1").generation_config.eos_token_id == 7
+    # As on a machine that has fetched only a pinned configuration.
+    once((cache / "snapshots" / ("2" * 40) / "config.json").unlink)
+    with pytest.raises(shardkeep.Error, match="the same revision="):
+        load()
+    for weights, says in [(folder, "for a model on the Hub"), (None, "give both"), ("s3://b/m", "is a URL")]:
+        with pytest.raises(shardkeep.Error, match=says):
+            shardkeep.shard(empty(build, "gpt2"), weights=weights, revision="v1")

@@ -153,6 +153,46 @@ def test_each_trainer_resumes_from_the_others_checkpoint(job, folder):
     assert_alike(*resumed)
 
 
+def compiled_mixtral():
+    """Both its experts and its compiled layer have other names in a checkpoint."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sizes |= {"num_key_value_heads": 2, "num_local_experts": 2, "vocab_size": VOCABULARY}
+    model = transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes))
+    model.model.norm = torch.compile(model.model.norm, backend="eager")
+    return model
+
+
+class Wrapper(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = llama()
+
+    def forward(self, input_ids, labels):
+        return self.inner(input_ids, labels=labels)
+
+    def save_pretrained(self, folder):
+        self.inner.save_pretrained(folder)
+
+
+@on(ALONE)
+@pytest.mark.parametrize("build", [compiled_mixtral, Wrapper])
+def test_every_weight_comes_back_from_a_checkpoint_and_the_saved_model_loads(job, build, folder):
+    folder /= build.__name__
+    whole = make(folder, build, save_steps=2, max_steps=3)
+    resumed = make(folder, build, save_strategy="no", max_steps=3)
+    for trainer, checkpoint in [(whole, None), (resumed, str(folder / "checkpoint-2"))]:
+        trainer.data_collator = transformers.default_data_collator
+        with torch.compiler.set_stance("force_eager"):
+            trainer.train(checkpoint)
+    assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
+    whole.save_model(folder / "saved")
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(folder / "saved")
+    assert_close(list(loaded.state_dict().values()), list(whole.model.state_dict().values()), rtol=0, atol=0)
+    with pytest.raises(shardkeep.Error, match="is a URL"):
+        make("s3://bucket/out", build)
+
+
 @on(ALONE)
 def test_bf16_learns_what_fp32_does(job, folder):
     stock = make(folder / "stock", kind=transformers.Trainer, use_cpu=True, save_strategy="no")

@@ -316,11 +316,14 @@ STATE_DICT_WRITES = {
 
 @on(TWO)
 @pytest.mark.parametrize("write", STATE_DICT_WRITES)
-def test_a_write_to_a_state_dict_warns_by_the_next_step(job, write):
+def test_a_write_to_a_state_dict_stops_the_next_step(job, write):
     twins = Twins().train(steps=1)
     STATE_DICT_WRITES[write](twins)
-    with pytest.warns(UserWarning, match=r"1\.0\.weight in a state_dict\(\) changed only a copy"):
-        twins.train(steps=1)
+    twins.backward()
+    with pytest.raises(shardkeep.Error, match=r"1\.0\.weight in a state_dict\(\) changed only a copy"):
+        twins.optimizer.step()
+    twins.step()
+    twins.check()
 
 
 @on(TWO)

@@ -37,6 +37,15 @@ def join_group():
         dist.init_process_group("gloo")
 
 
+def once(action):
+    """Has rank 0 do it, after the others have finished with what was there and before they go on."""
+    join_group()
+    dist.barrier()
+    if shardkeep.rank() == 0:
+        action()
+    dist.barrier()
+
+
 class Twins:
     """Each rank builds its sharded model from another seed, so that only rank 0's values can be right."""
 

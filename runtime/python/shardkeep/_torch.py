@@ -281,8 +281,6 @@ def unawaited_collectives() -> int:
 
 
 def is_in_distributed_checkpoint() -> bool:
-    """Whether `get_state_dict` or `set_state_dict` is running. Importing those to patch them takes seconds."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    return any(
-        frame.f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict" for frame in frames
-    )
+    """Whether `get_state_dict` or `set_state_dict` is running. Importing them to patch them is slow."""
+    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe()))
+    return "torch.distributed.checkpoint.state_dict" in modules

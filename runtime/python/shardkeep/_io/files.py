@@ -24,9 +24,7 @@ def resolve(weights: str | os.PathLike[str], revision: str | None, config_name: 
         return path
     is_name = isinstance(weights, str) and _HUB_NAME.fullmatch(weights)
     if not is_name or path.suffix in (".safetensors", ".json"):
-        raise Error(
-            f"the weights {path} do not exist; give a folder, a safetensors file or a name on the Hub"
-        )
+        raise Error(f"the weights {path} do not exist; give a folder, a safetensors file or a Hub name")
     try:
         return _download(str(weights), revision, is_configured=config_name == weights)
     except Error:

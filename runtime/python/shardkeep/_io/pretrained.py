@@ -45,10 +45,8 @@ def _conversions(model: nn.Module) -> Any:
     if not is_pretrained(model):
         return None
     if not is_supported():
-        raise Error(
-            f"shardkeep follows the checkpoints of transformers {'.'.join(map(str, _OLDEST))} or newer, and this "
-            f"is {sys.modules['transformers'].__version__}; upgrade it"
-        )
+        oldest, version = ".".join(map(str, _OLDEST)), sys.modules["transformers"].__version__
+        raise Error(f"this needs transformers {oldest} or newer, and the script has {version}; upgrade it")
     return importlib.import_module("transformers.core_model_loading")
 
 

@@ -173,9 +173,7 @@ def _as_views(model: nn.Module, group: State) -> _Sources:
     except (KeyError, RuntimeError):
         # `from_pretrained` also takes the model's own names, unless it would convert those again.
         if not pretrained.loads_unchanged(model, list(group)):
-            raise Error(
-                f"transformers rearranges the tensors beside {next(iter(group))} to save them"
-            ) from None
+            raise Error(f"transformers rearranges the layer of {next(iter(group))} to save it") from None
         return whole
     return sources
 

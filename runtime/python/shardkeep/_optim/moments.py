@@ -8,6 +8,7 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from .. import _torch
 from .._native import Error
+from .._params import lost_writes
 from .._params.gradients import ShardedParameter
 from .._session import session
 
@@ -57,16 +58,31 @@ def seal(optimizer: Optimizer) -> None:
     sealed = session[_SealedIds].setdefault(optimizer, set())
     names = NAMES[type(optimizer)] + (() if type(optimizer) is SGD else ("step",))
     for group in optimizer.param_groups:
-        for parameter in group["params"] if group.get("momentum", True) else ():
+        for parameter in group["params"]:
             if not isinstance(parameter, ShardedParameter):
                 continue
-            state = optimizer.state.get(parameter, {})
+            # `get_state_dict` would take an optimizer with no entries through a step of its own.
+            state = optimizer.state[parameter]
+            if not group.get("momentum", True):
+                continue
             if parameter._stored.id in sealed or not state.keys().isdisjoint(names):
                 if not all(isinstance(state.get(name), Sealed) for name in names):
                     _refuse(parameter, "cleared or replaced there")
-            elif parameter._stored.is_trained:
+            elif parameter._stored.is_trained or parameter.requires_grad:
                 optimizer.state[parameter] = state | {name: Sealed.of(parameter, name) for name in names}
                 sealed.add(parameter._stored.id)
+
+
+def zeros(optimizer: Optimizer, parameter: ShardedParameter) -> dict[str, torch.Tensor]:
+    """The state of a parameter that has had no step."""
+    state = {}
+    for name, value in optimizer.state.get(parameter, {}).items():
+        if isinstance(value, Sealed):
+            state[name] = torch.zeros(value.shape, dtype=torch.float32, device="cpu")
+            if name != "step":
+                moment = session.optimizers[optimizer], NAMES[type(optimizer)].index(name)
+                state[name] = lost_writes.watched(state[name], parameter._stored, moment)
+    return state
 
 
 def seal_afresh(optimizer: Optimizer) -> None:

@@ -12,6 +12,7 @@ from torch import nn
 from torch.optim import SGD, AdamW, Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from .. import _torch
 from .._history import table as history
 from .._native import Error
 from .._params import gradients, lost_writes
@@ -259,6 +260,11 @@ def _add_state(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
                 state[name] = lost_writes.watched(value, parameter._stored, moment)
         if state:
             state_dict["state"][key] = state
+    # `dcp.load` fills only the keys that it is given. PyTorch makes them with a step at a learning rate of 0.
+    if not state_dict["state"] and _torch.is_in_distributed_checkpoint():
+        for key, parameter in _keyed(optimizer, state_dict):
+            if parameter.requires_grad and (state := moments.zeros(optimizer, parameter)):
+                state_dict["state"][key] = state
 
 
 def _take_state(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Warns of writes to the copies in a `state_dict()`, which in plain PyTorch would reach the original."""
+"""Catches writes to the copies in a `state_dict()`, which in plain PyTorch would reach the original."""
 
 import atexit
 import ctypes
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from .. import _torch
+from .._native import Error
 from .._runtime.memory import Moment, Stored
 from .._session import session
 
@@ -33,7 +34,6 @@ def watched(value: torch.Tensor, stored: Stored, moment: Moment | None = None) -
 
     A version counter would miss writes through `.data` or NumPy.
     """
-    _warn()
     memory = _memory_of(value)
     copy = torch.frombuffer(memory, dtype=value.dtype).as_strided(value.shape, value.stride()).detach()
     compare = weakref.finalize(memory, _compare, (stored.id, stored.name, moment), value, zlib.crc32(memory))
@@ -65,7 +65,7 @@ def forget(stored: Stored, moment: Moment | None = None) -> None:
 
 
 def check(is_last: bool = False) -> None:
-    """Warns of the copies that have changed and were not loaded, whether or not they are still alive."""
+    """Raises if a copy has changed and was not loaded, whether or not it is still alive."""
     for source, copies in list(session[_Copies].live.items()):
         if not copies:
             session[_Copies].live.pop(source, None)
@@ -73,19 +73,18 @@ def check(is_last: bool = False) -> None:
             copy = reference()
             if is_last or (copy is not None and _torch.version(copy)):
                 compare()
-    _warn()
-
-
-def _warn() -> None:
     if session[_Copies].changed:
         _, name, moment = session[_Copies].changed.pop()
         session[_Copies].changed.clear()
         name = f"the optimizer state of {name}" if moment else name
-        warnings.warn(
+        text = (
             f"a write to {name} in a state_dict() changed only a copy, because it is sharded; give the "
-            "dictionary to load_state_dict() on every rank, or clone() first if the original is to stay",
-            stacklevel=2,
+            "dictionary to load_state_dict() on every rank, or clone() first if the original is to stay"
         )
+        if not is_last:
+            raise Error(text)
+        # Nothing has been trained or saved from the original since.
+        warnings.warn(text, stacklevel=2)
 
 
 atexit.register(check, is_last=True)
