@@ -34,7 +34,7 @@ class Writer(abc.ABC):
     def write_weights(self, model: nn.Module, groups: list[State], path: Path) -> None:
         """One file, under the names that `pretrained.as_saved` gives to each group."""
 
-    def call_library(self, model: Any, folder: Path, **options: Any) -> None:
+    def call_library(self, model: Any, folder: Path, /, **options: Any) -> None:
         """Has the model's own code write it."""
         type(model).save_pretrained(model, str(folder), **options)
 

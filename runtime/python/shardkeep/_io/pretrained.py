@@ -25,7 +25,7 @@ from .safetensors import Loader
 _OBSOLETE = (r"rotary_emb\.inv_freq$", r"position_ids$", r"attn\.(masked_)?bias$")
 
 
-_OLDEST = (5, 0)
+_OLDEST = (5, 20)
 
 
 def base_class() -> Any:

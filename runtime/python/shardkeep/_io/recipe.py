@@ -133,7 +133,7 @@ class _Rehearsal(folder.Writer):
     def can_stream(self, model: Any) -> bool:
         return True
 
-    def call_library(self, model: Any, path: Path, **options: Any) -> None:
+    def call_library(self, model: Any, path: Path, /, **options: Any) -> None:
         library = type(model).save_pretrained.__module__.partition(".")[0]
         if library not in _LIBRARIES:
             raise Error(f"{type(model).__name__} has a save_pretrained() of its own")
