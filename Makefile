@@ -41,6 +41,7 @@ lint: rust .venv/.dev target/cuda-tools ## check formatting, lints, types and th
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy --strict
+	PYTHONPATH=runtime/python $(BIN)/lint-imports
 	$(BIN)/python scripts/ptx target/cuda-tools --check
 	scripts/tool helm lint charts/shardkeep
 	scripts/tool actionlint

@@ -1,1 +1,1 @@
-"""Reading and writing weights: safetensors, and the layouts of transformers and PEFT."""
+"""Loading and saving models, in the layouts of transformers and PEFT."""

@@ -17,11 +17,11 @@ from torch.utils.hooks import RemovableHandle
 from .. import _torch
 from .._native import Error
 from .._params.weight import Weight
-from .._runtime import memory
+from .._runtime import memory, safetensors
 from .._runtime.device import device
+from .._runtime.safetensors import Loader
 from .._session import session
-from . import files, folder, pretrained, safetensors
-from .safetensors import Loader
+from . import files, folder, pretrained
 
 
 @dataclass

@@ -19,7 +19,7 @@ from torch import nn
 
 from .. import _torch
 from .._native import Error
-from .safetensors import Loader
+from .._runtime.safetensors import Loader
 
 # Older versions saved these buffers, which models now compute.
 _OBSOLETE = (r"rotary_emb\.inv_freq$", r"position_ids$", r"attn\.(masked_)?bias$")

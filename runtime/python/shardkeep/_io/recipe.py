@@ -19,7 +19,8 @@ from torch.overrides import TorchFunctionMode
 from .. import _torch
 from .._native import Error
 from .._params.gradients import ShardedParameter
-from . import folder, pretrained, safetensors
+from .._runtime import safetensors
+from . import folder, pretrained
 from .folder import State
 
 _Sources = dict[str, tuple[Any, torch.Tensor | None]]

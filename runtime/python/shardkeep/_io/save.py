@@ -16,9 +16,9 @@ from .._params import lost_writes
 from .._params.gradients import ShardedParameter
 from .._params.weight import Weight
 from .._resume import loop
-from .._runtime import memory
+from .._runtime import memory, safetensors
 from .._session import session
-from . import files, pretrained, safetensors
+from . import files, pretrained
 from .folder import State, Writer
 
 

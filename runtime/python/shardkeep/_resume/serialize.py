@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._io import safetensors
 from .._native import Error
+from .._runtime import safetensors
 
 _COLLECTIONS = {kind.__name__: kind for kind in (tuple, set, frozenset)}
 _MAPPINGS = {kind.__name__: kind for kind in (collections.Counter, collections.OrderedDict, dict)}
