@@ -200,6 +200,8 @@ def test_bad_weights_raise_on_every_rank_and_leave_the_model_as_it_was(job, fold
         save_file(mlp(1).state_dict(), folder / "short.safetensors")
         save_file(state | {"1.0.bias": torch.ones(3)}, folder / "narrow.safetensors")
         save_file({"other": torch.ones(1)}, folder / "other.safetensors")
+        renamed = {name if "1.0.bias" in name else f"body.{name}": x for name, x in state.items()}
+        save_file(renamed, folder / "renamed.safetensors")
         (folder / "cut.safetensors").write_bytes((folder / "good.safetensors").read_bytes()[:-1])
         (folder / "pointer.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
         (folder / "index.json").write_text('\ufeff{"weight_map": {"0.0.weight": "gone.safetensors"}}')
@@ -213,6 +215,7 @@ def test_bad_weights_raise_on_every_rank_and_leave_the_model_as_it_was(job, fold
         "short.safetensors": "lacks 1.0.weight, 1.0.bias",
         "narrow.safetensors": r"1.0.bias is .* \[16\] in the model, but .* \[3\]",
         "other.safetensors": "none of the model's tensors",
+        "renamed.safetensors": "few of the model's tensors: it has body.0.0.bias",
         "cut.safetensors": "cut.safetensors is not a whole",
         "pointer.safetensors": "Git LFS",
         "index.json": "cannot read .*gone.safetensors",

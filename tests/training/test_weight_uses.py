@@ -327,6 +327,21 @@ def test_a_write_to_a_state_dict_stops_the_next_step(job, write):
 
 
 @on(TWO)
+def test_a_write_through_data_to_a_copy_that_is_kept_stops_a_later_step_or_a_save(job, folder):
+    twins = Twins(lambda: mlp(1))
+    kept = twins.model.state_dict()
+    twins.train(steps=2)
+    kept["0.0.weight"].data.mul_(2)
+    with pytest.raises(shardkeep.Error, match=r"0\.0\.weight in a state_dict"):
+        twins.train(steps=2)
+    twins.optimizer.zero_grad()
+    if shardkeep.rank() == 0:
+        kept["0.0.bias"].numpy()[0] += 1
+        with pytest.raises(shardkeep.Error, match=r"0\.0\.bias in a state_dict"):
+            shardkeep.save(twins.model, folder)
+
+
+@on(TWO)
 @pytest.mark.filterwarnings("error", "ignore:this step is outside shardkeep.resumable")
 def test_a_state_dict_that_is_edited_and_loaded_does_not_warn_and_is_not_kept(job):
     twins = Twins().train(steps=1)

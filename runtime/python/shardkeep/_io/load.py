@@ -127,17 +127,21 @@ def _locate(
             if first != name and not torch.equal(by_name[first]("cpu"), by_name[name]("cpu")):
                 raise Error(f"{first} and {name} are tied in the model but differ in {weights}; untie them")
 
-    if not chosen:
-        raise Error(
-            f"{weights} has none of the model's tensors: it has {_some(unused)}, and the model "
-            f"{_some(list(state))}; shard the bare model with its weights, and wrap it afterwards"
-        )
     # A buffer that is not persistent is in no checkpoint.
     missing = [
         name
         for name, t in tensors.items()
         if t not in chosen and t.numel() and (t.is_meta or name in state or isinstance(t, nn.Parameter))
     ]
+    # A new head, or a part of a larger model, is one thing. If most of both is left over, the names differ.
+    lacking = sum(tensors[name].numel() for name in missing)
+    left = sum(found[key]("meta").numel() for key in unused)
+    if not chosen or min(lacking, left) > sum(tensor.numel() for tensor in chosen):
+        raise Error(
+            f"{weights} has {'few' if chosen else 'none'} of the model's tensors: it has {_some(unused)}, "
+            f"and the model {_some(missing or list(state))}; shard the part that it was saved from with "
+            "these weights, and wrap that afterwards"
+        )
     generation = pretrained.read_generation_config(model, path)
     loaders = {tensor: by_name[name] for tensor, name in chosen.items()}
     return loaders, _Findings(missing=missing, unused=unused, generation=generation)

@@ -56,8 +56,8 @@ def match(model: nn.Module, names: set[str], found: dict[str, Loader]) -> tuple[
     loaders: dict[str, Loader] = {}
     groups: dict[str, tuple[Any, list[tuple[str, str, Loader]]]] = {}
     unused = []
-    for key in sorted(found, key=_natural):
-        load, key = found[key], key.replace(_torch.COMPILED_PREFIX, "")
+    for saved_as in sorted(found, key=_natural):
+        load, key = found[saved_as], saved_as.replace(_torch.COMPILED_PREFIX, "")
         renamed, converter, pattern = rename(key)
         if name := _with_or_without(prefix, renamed, names):
             if converter:
@@ -67,7 +67,7 @@ def match(model: nn.Module, names: set[str], found: dict[str, Loader]) -> tuple[
         elif name := _with_or_without(prefix, key, names):
             loaders[name] = load
         else:
-            unused.append(key)
+            unused.append(saved_as)
     for first, (converter, sources) in groups.items():
         convert = functools.partial(_convert, model, first, converter, sources)
         loaders.update({name: functools.partial(_one_of, convert, name) for name in convert("meta")})

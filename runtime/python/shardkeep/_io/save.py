@@ -84,7 +84,7 @@ def save_with(
     path, job = files.local(folder), session.identity
     if not loop.may_save(folder) or job.data_rank != 0:
         return
-    lost_writes.check()
+    lost_writes.check(reads_all=True)
     path = path if job.world_size == job.data_world_size else path / f"slice-{job.slice}"
     for name, entry in model.state_dict(keep_vars=True).items():
         if isinstance(entry, torch.Tensor) and entry.is_meta:

@@ -5,7 +5,6 @@ import ctypes
 import warnings
 import weakref
 import zlib
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,26 +20,38 @@ _Source = tuple[int, str, Moment | None]
 
 
 @dataclass
+class _Copy:
+    tensor: weakref.ref[torch.Tensor]
+    memory: torch.Tensor
+    checksum: int
+    age: int = 0
+    """How many checks it has lived through."""
+
+    def has_changed(self) -> bool:
+        return zlib.crc32(_memory_of(self.memory)) != self.checksum
+
+    def is_suspect(self) -> bool:
+        """A write through `.data` or NumPy leaves no version. Reading all at each step would be slow."""
+        tensor, self.age = self.tensor(), self.age + 1
+        return (self.age > 1 and self.age.bit_count() == 1) or (
+            tensor is not None and _torch.version(tensor) > 0
+        )
+
+
+@dataclass
 class _Copies:
-    live: dict[_Source, dict[int, tuple[weakref.ref[torch.Tensor], Callable[[], None]]]] = field(
-        default_factory=dict
-    )
-    """By address: each copy, and what compares its memory with what it was."""
+    live: dict[_Source, dict[int, _Copy]] = field(default_factory=dict)
+    """By address."""
     changed: set[_Source] = field(default_factory=set)
 
 
 def watched(value: torch.Tensor, stored: Stored, moment: Moment | None = None) -> torch.Tensor:
-    """A tensor on the memory of `value`, which is checked for changes as its last alias goes.
-
-    A version counter would miss writes through `.data` or NumPy.
-    """
-    memory = _memory_of(value)
+    """A tensor on the memory of `value`, which is checked for changes until its last alias goes."""
+    memory, source = _memory_of(value), (stored.id, stored.name, moment)
     copy = torch.frombuffer(memory, dtype=value.dtype).as_strided(value.shape, value.stride()).detach()
-    compare = weakref.finalize(memory, _compare, (stored.id, stored.name, moment), value, zlib.crc32(memory))
-    session[_Copies].live.setdefault((stored.id, stored.name, moment), {})[value.data_ptr()] = (
-        weakref.ref(copy),
-        compare,
-    )
+    weakref.finalize(memory, _drop, source, value.data_ptr())
+    watch = _Copy(weakref.ref(copy), value, zlib.crc32(memory))
+    session[_Copies].live.setdefault(source, {})[value.data_ptr()] = watch
     return copy
 
 
@@ -50,11 +61,9 @@ def _memory_of(value: torch.Tensor) -> Any:
     return memory
 
 
-def _compare(source: _Source, value: torch.Tensor, checksum: int) -> None:
-    if (
-        session[_Copies].live.get(source, {}).pop(value.data_ptr(), None)
-        and zlib.crc32(_memory_of(value)) != checksum
-    ):
+def _drop(source: _Source, address: int) -> None:
+    copy = session[_Copies].live.get(source, {}).pop(address, None)
+    if copy and copy.has_changed():
         session[_Copies].changed.add(source)
 
 
@@ -64,15 +73,14 @@ def forget(stored: Stored, moment: Moment | None = None) -> None:
     session[_Copies].changed.discard((stored.id, stored.name, moment))
 
 
-def check(is_last: bool = False) -> None:
+def check(reads_all: bool = False, is_last: bool = False) -> None:
     """Raises if a copy has changed and was not loaded, whether or not it is still alive."""
     for source, copies in list(session[_Copies].live.items()):
         if not copies:
             session[_Copies].live.pop(source, None)
-        for reference, compare in list(copies.values()):
-            copy = reference()
-            if is_last or (copy is not None and _torch.version(copy)):
-                compare()
+        for address, copy in list(copies.items()):
+            if (reads_all or copy.is_suspect()) and copy.has_changed():
+                _drop(source, address)
     if session[_Copies].changed:
         _, name, moment = session[_Copies].changed.pop()
         session[_Copies].changed.clear()
@@ -83,8 +91,8 @@ def check(is_last: bool = False) -> None:
         )
         if not is_last:
             raise Error(text)
-        # Nothing has been trained or saved from the original since.
+        # No step and no save() is left that could use the original.
         warnings.warn(text, stacklevel=2)
 
 
-atexit.register(check, is_last=True)
+atexit.register(check, reads_all=True, is_last=True)
