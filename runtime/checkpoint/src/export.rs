@@ -17,6 +17,8 @@ use crate::{Checkpoint, Error, Result, folder, header};
 /// The tensor of a slice's first loop state that has a recipe for each model, as JSON.
 const RECIPES: &str = "exports";
 
+const WORD_BYTES: usize = size_of::<f32>();
+
 /// What the trainer would have saved. `_io/recipe.py` writes it.
 #[derive(Deserialize)]
 struct Recipe {
@@ -41,6 +43,9 @@ struct TensorFile {
     /// Those of them that are only a part of their parameter, as one expert is.
     #[serde(default)]
     views: BTreeMap<String, View>,
+    /// Those of them whose bytes are kept as fp32 words, each with its real type and shape.
+    #[serde(default)]
+    raw: BTreeMap<String, (Dtype, Vec<usize>)>,
     /// For each other name, a tensor of the loop state.
     buffers: BTreeMap<String, String>,
     /// Small parameters that were not sharded, each with its shape and bytes.
@@ -70,6 +75,8 @@ impl View {
 enum Source<'a> {
     /// An array, and the end of the view in it.
     Parameter(String, View, usize),
+    /// So many of the first bytes of an array.
+    Raw(String, usize),
     Bytes(&'a [u8]),
 }
 
@@ -162,6 +169,17 @@ impl Checkpoint {
             let mismatch = || self.damaged(format!("{array} does not match its shape"));
             let SavedTensor { shape, strides, .. } =
                 tensor.filter(|tensor| is_dense(tensor, elements)).ok_or_else(mismatch)?;
+            if let Some((dtype, shape)) = file.raw.get(name) {
+                let bits = shape.iter().try_fold(dtype.bitsize(), |product, &len| product.checked_mul(len));
+                let bytes = bits.map(|bits| bits / 8).filter(|bytes| bytes.div_ceil(WORD_BYTES) == elements);
+                tensors.push((
+                    name,
+                    *dtype,
+                    shape.clone(),
+                    Source::Raw(array.clone(), bytes.ok_or_else(mismatch)?),
+                ));
+                continue;
+            }
             let whole = View { shape: shape.clone(), strides: strides.clone(), offset: 0 };
             let view = file.views.get(name).cloned().unwrap_or(whole);
             let end = view.end().filter(|&end| end <= elements).ok_or_else(mismatch)?;
@@ -186,6 +204,12 @@ impl Checkpoint {
     fn copy(&self, slice: usize, source: &Source<'_>, file: &mut impl Write) -> io::Result<()> {
         let (array, View { shape, strides, offset }, end) = match source {
             Source::Bytes(bytes) => return file.write_all(bytes),
+            Source::Raw(array, len) => {
+                let mut bytes = Vec::new();
+                self.read(slice, array, 0..len.div_ceil(WORD_BYTES), |_, segment| bytes.write_all(segment))?;
+                bytes.truncate(*len);
+                return file.write_all(&bytes);
+            }
             Source::Parameter(array, view, end) => (array, view, end),
         };
         let mut bytes = Vec::new();

@@ -34,12 +34,18 @@ pub enum Call {
         /// For a moment, how often it has been updated.
         steps: u64,
     },
+    /// Gives these tensors, and the others of their chunks, fp32 masters if they have none.
+    Widen(IdSet),
+    /// Moves the first tensor of each pair towards the second, by this share of the way. It uses the window.
+    Lerp(Vec<(TensorId, TensorId)>, f32),
     /// Copies so many bytes from the window of the slice's first rank to the windows of the others.
     Share(usize),
     /// Scales gradients down to a norm. Answered by [`Answer::Norm`].
     Clip {
         /// Whose gradients.
         tensors: IdSet,
+        /// Those of them that another slice has too, and counts in the norm.
+        replicated: IdSet,
         /// The largest norm that is left alone.
         max_norm: f64,
     },
@@ -157,7 +163,7 @@ pub enum Answer {
     /// Where each chunk or buffer is.
     Lent(Vec<Place>),
     /// The window is filled. For a moment, this is how often it has been updated. For a gradient, it is zero if
-    /// the sum has changed since it was inspected.
+    /// the sum has changed since it was inspected. For weights, it is zero unless they have a master.
     Read(u64),
     /// The result of [`Call::Inspect`].
     Gradients {

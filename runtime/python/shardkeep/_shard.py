@@ -177,7 +177,7 @@ def _manifest(
         for name, layout in layouts.items()
     ]
     buffers = [f"{name} (shape {list(tensor.shape)}, {tensor.dtype})" for name, tensor in kept.items()]
-    return json.dumps({"tensors": tensors, "buffers": buffers, "moments": moments})
+    return json.dumps({"tensors": tensors, "buffers": buffers, "moments": moments, "unsaved": []})
 
 
 def _replace(parameter: Any, stored: Stored) -> None:

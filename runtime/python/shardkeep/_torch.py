@@ -192,10 +192,6 @@ def own_buffers(module: nn.Module) -> dict[str, torch.Tensor | None]:
     return module._buffers
 
 
-def own_modules(module: nn.Module) -> dict[str, nn.Module | None]:
-    return module._modules
-
-
 def forward_hooks(module: nn.Module) -> list[Any]:
     """Those before its forward, and those after."""
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]

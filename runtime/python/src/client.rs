@@ -8,7 +8,7 @@ use pyo3::sync::MutexExt;
 use serde::de::DeserializeOwned;
 use shardkeep_client::{Interruption, unexpected};
 use shardkeep_core::{
-    Access, Answer, Batch, Call, ChunkId, Clock, CustomIo, Deleted, Field, OptimizerId, Parked, Place,
+    Access, Answer, Batch, Call, ChunkId, Clock, CustomIo, Deleted, Field, IdSet, OptimizerId, Parked, Place,
     Request, SlabId, Started, TableId, TableLayout, TableSpec, TensorId,
 };
 use shardkeep_device::cuda::{Memory, StreamHandle};
@@ -140,6 +140,7 @@ impl Client {
     }
 
     /// Fills the window. For a moment it returns how often that has been updated; if never, the window is left alone.
+    /// For weights it returns zero unless they have a master.
     fn read(&self, py: Python<'_>, elements: Elements) -> PyResult<u64> {
         match self.ask(py, Request::Read(access(elements)))? {
             Answer::Read(steps) => Ok(steps),
@@ -151,6 +152,20 @@ impl Client {
         self.meet(py, Call::Write { access: access(elements), steps }, started).map(drop)
     }
 
+    fn widen(&self, py: Python<'_>, tensors: Vec<TensorId>, started: Collectives) -> PyResult<()> {
+        self.meet(py, Call::Widen(tensors.into_iter().collect()), started).map(drop)
+    }
+
+    fn lerp(
+        &self,
+        py: Python<'_>,
+        pairs: Vec<(TensorId, TensorId)>,
+        weight: f32,
+        started: Collectives,
+    ) -> PyResult<()> {
+        self.meet(py, Call::Lerp(pairs, weight), started).map(drop)
+    }
+
     fn share(&self, py: Python<'_>, bytes: usize, started: Collectives) -> PyResult<()> {
         self.meet(py, Call::Share(bytes), started).map(drop)
     }
@@ -159,10 +174,12 @@ impl Client {
         &self,
         py: Python<'_>,
         tensors: Vec<TensorId>,
+        replicated: Vec<TensorId>,
         max_norm: f64,
         started: Collectives,
     ) -> PyResult<f64> {
-        match self.meet(py, Call::Clip { tensors: tensors.into_iter().collect(), max_norm }, started)? {
+        let [tensors, replicated] = [tensors, replicated].map(IdSet::from_iter);
+        match self.meet(py, Call::Clip { tensors, replicated, max_norm }, started)? {
             Answer::Norm(norm) => Ok(norm),
             other => Err(raise(unexpected(&other))),
         }

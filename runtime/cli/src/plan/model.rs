@@ -38,7 +38,7 @@ impl Model {
             dtype,
             trainable: *trainable,
         };
-        Manifest { tensors: self.tensors.iter().map(spec).collect(), buffers: Vec::new(), moments }
+        Manifest { tensors: self.tensors.iter().map(spec).collect(), moments, ..Manifest::default() }
     }
 }
 

@@ -90,8 +90,8 @@ impl<D: Device> Trainer<D> {
         };
         let manifest = Manifest {
             tensors: sizes().into_iter().enumerate().map(spec).collect(),
-            buffers: Vec::new(),
-            moments: 1,
+                        moments: 1,
+            ..Manifest::default()
         };
         let Answer::Registered(positions) = self.client.meet(Call::Register(manifest), Vec::new()).unwrap()
         else {
@@ -167,7 +167,14 @@ impl<D: Device> Trainer<D> {
         let (sidecars, own, sent_bytes) = self.count();
         self.passes(rank, step, activations);
         self.client
-            .meet(Call::Clip { tensors: (0..self.sizes.len()).collect(), max_norm: 1e9 }, Vec::new())
+            .meet(
+                Call::Clip {
+                    tensors: (0..self.sizes.len()).collect(),
+                    replicated: Default::default(),
+                    max_norm: 1e9,
+                },
+                Vec::new(),
+            )
             .unwrap();
         let after = self.count();
         assert!(!sidecars.is_empty() && after.2 == sent_bytes);

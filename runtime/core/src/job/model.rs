@@ -54,6 +54,8 @@ pub struct Manifest {
     pub buffers: Vec<String>,
     /// How many moments its optimizer will keep for each trainable weight.
     pub moments: usize,
+    /// Tensors that the checkpoint of an earlier release lacks, and that the trainer will write.
+    pub unsaved: Vec<String>,
 }
 
 impl Manifest {

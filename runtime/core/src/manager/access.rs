@@ -23,7 +23,7 @@ impl Target {
     }
 }
 
-fn window(range: Range<usize>) -> Region {
+pub(super) fn window(range: Range<usize>) -> Region {
     Region { buffer: Buffer::Slab(WINDOW), dtype: Dtype::Fp32, range }
 }
 
@@ -53,7 +53,10 @@ impl Manager {
                 (access.field, self.progress.updates.get(&(optimizer, access.tensor)).copied())
             }
             Field::Gradient => (access.field, self.gradients.sums[access.tensor].squared_norm.map(|_| 1)),
-            _ => (self.shards.exact_weights(target.chunk), None),
+            _ => {
+                let field = self.shards.exact_weights(target.chunk);
+                (field, (field == Field::Master).then_some(1))
+            }
         };
         let mut exchange = Exchange::default();
         // A moment that has never been updated is not allocated for a reader's sake: no steps means no value.

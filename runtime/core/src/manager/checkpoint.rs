@@ -1,6 +1,6 @@
 //! Names this rank's pieces of the state, for a checkpoint to be written from or loaded into.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use super::{Action, Manager, Then};
@@ -115,8 +115,9 @@ impl Manager {
         ids: Range<TensorId>,
         saved: &SavedModel,
     ) -> Result<(), Error> {
-        let (model, tensors) = (self.models.manifests.len() - 1, matching(manifest, saved)?);
-        for (id, tensor) in ids.clone().zip(&tensors) {
+        let model = self.models.manifests.len() - 1;
+        let tensors = ids.zip(matching(manifest, saved)?).filter_map(|(id, tensor)| Some((id, tensor?)));
+        for (id, tensor) in tensors.clone() {
             let chunk = self.shards.packing.tensors[id].chunk;
             if tensor.has_master && self.shards.packing.chunks[chunk].dtype != Dtype::Fp32 {
                 self.allocate(chunk, Field::Master);
@@ -128,7 +129,7 @@ impl Manager {
             }
         }
         let (mut pieces, mut casts) = (Vec::new(), Vec::new());
-        for (id, tensor) in ids.zip(tensors) {
+        for (id, tensor) in tensors {
             for &SavedState { optimizer, bytes } in &tensor.states {
                 let member = self.custom.emptiest(self.shards.group.len());
                 let blob = Blob { number: self.custom.take_number(), member, bytes };
@@ -205,12 +206,16 @@ fn blob_piece(model: usize, tensor: &str, optimizer: OptimizerId, blob: Blob) ->
 }
 
 /// The saved tensor of each of the manifest's, by name.
-fn matching<'a>(manifest: &Manifest, saved: &'a SavedModel) -> Result<Vec<&'a SavedTensor>, Error> {
+fn matching<'a>(manifest: &Manifest, saved: &'a SavedModel) -> Result<Vec<Option<&'a SavedTensor>>, Error> {
     let refuse =
         |what| Error::ModelMismatch(format!("the checkpoint is of another model: {what}; {ANOTHER_URI}"));
     let mut unmatched: BTreeMap<_, _> = saved.tensors.iter().map(|tensor| (&tensor.name, tensor)).collect();
-    let mut tensors = Vec::new();
+    let (mut tensors, unsaved) = (Vec::new(), BTreeSet::from_iter(&manifest.unsaved));
     for TensorSpec { name, shape, strides, .. } in &manifest.tensors {
+        if unsaved.contains(name) {
+            tensors.push(None);
+            continue;
+        }
         let tensor = unmatched.remove(name).ok_or_else(|| refuse(format!("it lacks {name}")))?;
         if tensor.shape != *shape {
             return Err(refuse(format!("{name} has the shape {:?} there, and {shape:?} here", tensor.shape)));
@@ -225,7 +230,7 @@ fn matching<'a>(manifest: &Manifest, saved: &'a SavedModel) -> Result<Vec<&'a Sa
                 tensor.strides
             )));
         }
-        tensors.push(tensor);
+        tensors.push(Some(tensor));
     }
     if let Some(extra) = saved.tensors.iter().find(|tensor| unmatched.contains_key(&tensor.name)) {
         return Err(refuse(format!("it has {}, which this model lacks", extra.name)));

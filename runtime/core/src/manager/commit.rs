@@ -64,7 +64,8 @@ impl Manager {
 
     /// A write must not reach the state of an iteration that has ended, before that has committed.
     fn is_early_write(&self, event: &Event) -> bool {
-        matches!(event, Event::Request(Request::Meet(Call::Write { .. } | Call::Flush(_) | Call::Install, _)))
+        let Event::Request(Request::Meet(call, _)) = event else { return false };
+        matches!(call, Call::Write { .. } | Call::Widen(_) | Call::Lerp(..) | Call::Flush(_) | Call::Install)
             && !self.retained.prepared.is_empty()
     }
 

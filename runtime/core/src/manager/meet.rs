@@ -30,7 +30,8 @@ impl Manager {
             self.seal_loop_state(self.commits.next_step());
         }
         let trace = matches!(call, Call::Step(_)).then(|| self.weights.forecast.digest());
-        self.weights.loading = matches!(call, Call::Register(_) | Call::Write { .. } | Call::Share(_));
+        self.weights.loading =
+            matches!(call, Call::Register(_) | Call::Write { .. } | Call::Widen(_) | Call::Share(_));
         let commits = matches!(call, Call::Step(_) | Call::Flush(_));
         let pushes = if commits { self.tables.pushes(self.shards.rank) } else { Vec::new() };
         let choice = if let Call::Register(manifest) = &call { self.propose(manifest)? } else { None };
@@ -67,6 +68,8 @@ impl Manager {
         match call {
             Call::Register(_) | Call::Install | Call::Exit => true,
             Call::Write { access, .. } => access.field != Field::Gradient && self.locate(access).is_some(),
+            Call::Widen(tensors) => tensors.iter().all(|id| self.shards.packing.live_tensor(id).is_some()),
+            Call::Lerp(pairs, _) => pairs.iter().all(|&(target, source)| self.can_lerp(target, source)),
             Call::Share(bytes) => *bytes <= WINDOW_BYTES,
             Call::CreateTable(spec) => spec.is_sound(),
             Call::Flush(table) => self.tables.has(*table),
@@ -103,6 +106,13 @@ impl Manager {
                 self.register(manifest, tally.choice)?;
             }
             (Stage::Attending, Call::Write { access, steps }) => self.write(&access, steps)?,
+            (Stage::Attending, Call::Widen(tensors)) => {
+                for tensor in tensors.iter() {
+                    self.give_master(self.shards.packing.tensors[tensor].chunk);
+                }
+                self.answer_after_work(Vec::new(), Answer::Done);
+            }
+            (Stage::Attending, Call::Lerp(pairs, weight)) => self.lerp(&pairs, weight)?,
             (Stage::Attending, Call::Share(bytes)) => self.share(bytes),
             (Stage::Attending, Call::CreateTable(spec)) => self.create_table(spec)?,
             (Stage::Attending, Call::Flush(_)) => {
@@ -170,17 +180,17 @@ impl Manager {
             let squared_norms = self.own_squared_norms(held);
             return self.bring(Topic::Norms, Tally { squared_norms, non_finite, ..Tally::default() });
         }
-        let sum = self.own_squared_norm(&held.clone());
+        let mut counted = held.clone();
+        if let Some(Call::Clip { replicated, .. }) = self.trainer.call() {
+            counted.retain(|&tensor| !replicated.contains(tensor));
+        }
+        let sum = self.own_squared_norm(&counted);
         self.bring(Topic::Sum, Tally { sum, non_finite, ..Tally::default() })
     }
 
     fn bring(&mut self, topic: Topic, tally: Tally) -> Result<(), Error> {
-        self.submit_once_guarded(Kind::Attend(Attendance {
-            rank: self.shards.rank,
-            step: self.progress.clock.step,
-            topic,
-            tally,
-        }))
+        let attendance = Attendance { rank: self.shards.rank, step: self.progress.clock.step, topic, tally };
+        self.submit_once_guarded(Kind::Attend(Box::new(attendance)))
     }
 
     /// Fails if a rank is blocked in a collective that this one has yet to start, while this one waits for it here.

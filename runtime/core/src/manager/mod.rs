@@ -12,6 +12,7 @@ mod events;
 mod gather;
 mod history;
 mod inspect;
+mod lerp;
 mod meet;
 mod nccl;
 mod parts;

@@ -38,7 +38,7 @@ impl Purpose {
             (Order::Read(..) | Order::Custom(_, CustomIo::ReadState(..)), _) => Self::Read,
             (Order::Custom(..), _) => Self::Write,
             (Order::Pull(..), _) => Self::Pull,
-            (Order::Meet(_), Some(Call::Write { .. })) => Self::Write,
+            (Order::Meet(_), Some(Call::Write { .. } | Call::Lerp(..))) => Self::Write,
             (Order::Meet(_), Some(Call::Share(_))) => Self::Share,
             (Order::Meet(_), Some(_)) => Self::Push,
             _ => Self::Other,

@@ -17,7 +17,7 @@ pub enum Origin<'a> {
     /// From its trainer, as training has yet to begin.
     Nothing,
     /// From the sidecars' memory: its [settled](Retained::settle) retained state, the plan, and its slice's metadata.
-    Memory(Retained, &'a Plan, &'a Metadata),
+    Memory(Box<Retained>, &'a Plan, &'a Metadata),
     /// From a checkpoint, through [`Work::Load`].
     Checkpoint(Contents, LoopState),
 }
@@ -43,7 +43,7 @@ impl Manager {
         let mut manager = Self::blank(config, rank, placement, buffers);
         match origin {
             Origin::Nothing => manager.start_afresh(LoopState::default()),
-            Origin::Memory(retained, plan, metadata) => manager.inherit(retained, plan, metadata)?,
+            Origin::Memory(retained, plan, metadata) => manager.inherit(*retained, plan, metadata)?,
             Origin::Checkpoint(contents, loop_state) => {
                 manager.start_afresh(loop_state);
                 manager.open_checkpoint(contents)?;
@@ -72,7 +72,7 @@ impl Manager {
         self.shards.placement.is_redundant() || {
             let (config, plan) = (self.shards.config.clone(), Plan::default());
             let placement = Arc::new(Placement::new(&config.grid, nodes, 1));
-            let origin = Origin::Memory(Retained::default(), &plan, metadata);
+            let origin = Origin::Memory(Box::default(), &plan, metadata);
             placement.is_redundant()
                 && Self::resume(config, self.shards.rank, placement, origin, BTreeSet::new()).is_ok()
         }

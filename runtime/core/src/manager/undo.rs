@@ -21,9 +21,13 @@ impl Manager {
         field: Field,
         range: &Range<usize>,
     ) -> Result<(), Error> {
-        // A restart drops what the last commit did not have.
+        // A restart drops what the last commit did not have. A new master is still cast into older weights.
         if !self.retained.metadata().is_some_and(|metadata| metadata.fields.contains(&(chunk, field))) {
-            return Ok(());
+            return if field == Field::Master {
+                self.save_field(chunk, Field::Working, range)
+            } else {
+                Ok(())
+            };
         }
         for member in self.shards.parts.clone() {
             let kept = |field| self.shards.kept_for(member, chunk, field, range);
@@ -82,7 +86,7 @@ impl Manager {
         budget.add_all(&self.retained.undo.bytes);
         self.check(budget).map_err(|error| {
             Error::DoesNotFit(format!(
-                "what load_state_dict(), copy_() and flush() overwrite is kept until the next step, in case of a \
+                "what loads, edits and flushes overwrite is kept until the next step, in case of a \
                  restart; {error}"
             ))
         })?;

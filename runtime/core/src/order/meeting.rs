@@ -28,6 +28,7 @@ impl Topic {
         match self {
             Self::Call(Call::Register(_) | Call::Share(_)) => "is in shardkeep.shard()",
             Self::Call(Call::Write { .. } | Call::Install) => "is loading weights or optimizer state",
+            Self::Call(Call::Widen(_) | Call::Lerp(..)) => "is editing weights",
             Self::Call(Call::Clip { .. }) => "is in shardkeep.clip_grad_norm_()",
             Self::Call(Call::Step(_)) => "is in optimizer.step()",
             Self::Call(Call::BeginStep { .. }) => "is beginning optimizer.step()",
@@ -112,7 +113,9 @@ impl Attendance {
         let is_uneven = !are_alike || self.tally.inspected.is_some() || other.tally.inspected.is_some();
         if is_uneven && let Some(first) = self.topic.inspected().or(other.topic.inspected()) {
             let mut tensors = first.clone();
-            other.topic.inspected().inspect(|theirs| tensors.merge(theirs));
+            if let Some(theirs) = other.topic.inspected() {
+                tensors.merge(theirs);
+            }
             let tally = Tally { inspected: Some(tensors.clone()), ..Tally::default() };
             return Ok(Self { topic: Topic::Call(Call::Inspect(tensors)), tally, ..self });
         }
@@ -192,6 +195,9 @@ impl Attendance {
                 Some((ours, theirs)) => format!("step with different settings, {ours} and {theirs}"),
                 None => "step different optimizers or parameter groups".into(),
             },
+            (Topic::Call(Call::Lerp(_, ours)), Topic::Call(Call::Lerp(_, theirs))) => {
+                format!("average different weights, or at different rates ({ours} and {theirs})")
+            }
             (Topic::Call(Call::Write { .. }), Topic::Call(Call::Write { .. })) => {
                 "load different tensors".into()
             }

@@ -29,7 +29,7 @@ pub(crate) enum Kind {
     /// Up, through the slice: every rank below has finished its NCCL calls.
     Drained,
     /// Up: every rank below is at a meeting, and has made its last offer before it.
-    Attend(Attendance),
+    Attend(Box<Attendance>),
     /// Up, between slices: every slice below is at a meeting of the whole job.
     Arrive(Arrival),
     /// Down, between slices: all have arrived, with this sum.

@@ -143,7 +143,7 @@ impl Sequencer {
             }
             Kind::CloseRound if is_source => self.close_round_early(),
             Kind::Attend(attendance) if in_group || self.slice.children.contains(&from) => {
-                self.attendances.insert(from, attendance);
+                self.attendances.insert(from, *attendance);
                 self.close_rounds();
                 self.close_attendance()?;
             }
@@ -234,7 +234,7 @@ impl Sequencer {
         };
         self.sources.values_mut().for_each(|source| source.late = false);
         match self.parent_in_slice() {
-            Some(parent) => self.send(parent, Kind::Attend(attendance)),
+            Some(parent) => self.send(parent, Kind::Attend(Box::new(attendance))),
             None if attendance.topic.spans_slices() => {
                 let arrival = attendance.arrival();
                 self.held = Some(attendance.tally);

@@ -8,7 +8,7 @@ const MIB: usize = 1 << 20;
 fn model(dtype: Dtype, elements: impl IntoIterator<Item = usize>) -> Manifest {
     let spec =
         |len| TensorSpec { name: "w".into(), shape: vec![len], strides: vec![1], dtype, trainable: true };
-    Manifest { tensors: elements.into_iter().map(spec).collect(), buffers: Vec::new(), moments: 2 }
+    Manifest { tensors: elements.into_iter().map(spec).collect(), moments: 2, ..Manifest::default() }
 }
 
 fn gpt2(dtype: Dtype) -> Manifest {

@@ -32,7 +32,9 @@ impl Placement {
                     (load >= 2 * copies, kept_by().any(|by| is_beside(by, other)), load)
                 });
                 holders[rank].extend(best);
-                best.inspect(|&holder| primaries[holder].push(rank));
+                if let Some(holder) = best {
+                    primaries[holder].push(rank);
+                }
             }
         }
         let mut twins = vec![None; world];

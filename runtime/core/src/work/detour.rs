@@ -21,7 +21,9 @@ impl Detour {
                 let target = detour.take(send.source.dtype, send.source.range.len());
                 detour.before.push(Combine { target, source: send.source.clone(), keep: 0.0 });
             }
-            detour.before.last().inspect(|last| send.source = last.target.clone());
+            if let Some(last) = detour.before.last() {
+                send.source = last.target.clone();
+            }
         }
         for receive in exchange.receives.iter_mut().filter(|receive| is_off_host(receive.target.buffer)) {
             let source = detour.take(receive.dtype, receive.target.range.len());

@@ -118,7 +118,9 @@ impl Trainer {
                 around.memory.write(&window(1), [value]);
                 Call::Share(4)
             }
-            Op::Clip(ref tensors, max_norm) => Call::Clip { tensors: tensors.clone(), max_norm },
+            Op::Clip(ref tensors, max_norm) => {
+                Call::Clip { tensors: tensors.clone(), replicated: Default::default(), max_norm }
+            }
             Op::Step(ref step) => {
                 self.mark();
                 Call::Step(step.clone())

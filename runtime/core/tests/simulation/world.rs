@@ -192,8 +192,8 @@ impl World {
         (self.agenda, self.wires, self.in_barrier) = (BTreeMap::new(), Wires::new(self.rng.bool()), 0);
         for (rank, (retained, mut device)) in left.into_iter().enumerate() {
             let metadata = metadata.get(self.config.grid.index(rank, Role::Model));
-            let origin =
-                metadata.map_or(Origin::Nothing, |metadata| Origin::Memory(retained, &plan, metadata));
+            let origin = metadata
+                .map_or(Origin::Nothing, |metadata| Origin::Memory(Box::new(retained), &plan, metadata));
             let room = self.cramped.filter(|cramped| cramped.0 == rank).map_or(Room::ANY, |(_, room)| room);
             let manager = Manager::resume(
                 Config { room, ..self.config.clone() },

@@ -69,7 +69,12 @@ impl Script {
                 self.requests.extend(std::iter::from_fn(|| self.outbox.flush()));
                 return Some(Request::AwaitReduces);
             }
-            Op::Clip => return Some(Request::Meet(Call::Clip { tensors: all(), max_norm: 1.0 }, Vec::new())),
+            Op::Clip => {
+                return Some(Request::Meet(
+                    Call::Clip { tensors: all(), replicated: Default::default(), max_norm: 1.0 },
+                    Vec::new(),
+                ));
+            }
             Op::Step => {
                 self.requests.extend((self.steps() == 0).then_some(Request::Room(around.free_bytes)));
                 let groups = vec![Group { tensors: all(), rule: Some(Rule::Adam(adam())) }];

@@ -350,7 +350,7 @@ def clip_grad_norm_(
                 "clip_grad_norm_ was given a parameter that is not sharded; call shardkeep.shard() first"
             )
     settle(sharded)
-    norm = session.client.clip([p._stored.id for p in sharded], float(max_norm), started())
+    norm = session.client.clip([p._stored.id for p in sharded], [], float(max_norm), started())
     if error_if_nonfinite and not math.isfinite(norm):
         raise Error(f"the norm of the gradients is {norm}, so they cannot be clipped")
     return torch.tensor(norm, dtype=torch.float32, device=device())

@@ -16,8 +16,13 @@ pub(crate) enum Source {
 
 impl Source {
     pub fn plan(&self) -> &Plan {
-        static EMPTY: Plan =
-            Plan { serial: 0, metadata_holders: Vec::new(), parts: Vec::new(), loops: Vec::new() };
+        static EMPTY: Plan = Plan {
+            serial: 0,
+            metadata_holders: Vec::new(),
+            parts: Vec::new(),
+            loops: Vec::new(),
+            is_finished: false,
+        };
         if let Self::Memory(plan, _) = self { plan } else { &EMPTY }
     }
 
@@ -36,7 +41,7 @@ impl Source {
         let (slice, data_rank) = (grid.index(rank, Role::Model), grid.data_rank(rank));
         Ok(match self {
             Self::Nothing => Origin::Nothing,
-            Self::Memory(plan, metadata) => Origin::Memory(retained, plan, &metadata[slice]),
+            Self::Memory(plan, metadata) => Origin::Memory(Box::new(retained), plan, &metadata[slice]),
             Self::Checkpoint(checkpoint) => {
                 let bytes = checkpoint.loop_state(slice, data_rank).map_err(unusable)?;
                 Origin::Checkpoint(
