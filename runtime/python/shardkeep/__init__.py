@@ -19,7 +19,7 @@ _OLDEST_TORCH = (2, 6)
 
 if TYPE_CHECKING:
     from ._history.table import History
-    from ._io.load import empty_weights
+    from ._io.empty import empty_weights
     from ._io.save import save
     from ._params.gradients import backward, clip_grad_norm_
     from ._params.weight import gathered
@@ -67,7 +67,7 @@ _NEEDS_TORCH = {
     "clip_grad_norm_": "_params.gradients",
     "device": "_runtime.device",
     "device_mesh": "_runtime.mesh",
-    "empty_weights": "_io.load",
+    "empty_weights": "_io.empty",
     "gathered": "_params.weight",
     "iterator": "_resume.cursor",
     "profile": "_profiling.profile",

@@ -17,6 +17,7 @@ from torch._ops import OpOverload as OpOverload
 from torch.distributed import distributed_c10d as c10d
 from torch.optim.swa_utils import AveragedModel
 from torch.utils._foreach_utils import _foreach_supported_types
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass as is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
@@ -24,6 +25,7 @@ from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 Batches = _BaseDataLoaderIter
 """What `iter()` of a DataLoader gives."""
 
+T = TypeVar("T", bound=torch.Tensor)
 W = TypeVar("W", bound="Wrapper")
 
 # Patches
@@ -37,6 +39,8 @@ PATCHED: dict[str, tuple[Any, str]] = {
     "average": (AveragedModel, "update_parameters"),
     # On a GPU it would ask for the weights' addresses.
     "flatten": (nn.RNNBase, "flatten_parameters"),
+    # `Module.to()` would swap such a parameter for a plain one, even with nothing to change.
+    "swaps": (nn.modules.module, "is_traceable_wrapper_subclass"),
     # To bring a loader's iterator back to its place after a restart.
     "loader_iter": (DataLoader, "__iter__"),
     "loader_next": (Batches, "__next__"),
@@ -88,6 +92,39 @@ is_alias_of: Callable[[torch.Tensor, torch.Tensor], bool] = torch._C._is_alias_o
 storage_at = torch._C._construct_storage_from_data_pointer
 
 
+def as_subclass(kind: type[T], value: torch.Tensor, requires_grad: bool) -> T:
+    """A leaf on the memory of `value`, made without the class's own constructor."""
+    return torch.Tensor._make_subclass(kind, value, requires_grad)
+
+
+def inner_tensors(wrapper: Any) -> dict[str, torch.Tensor]:
+    """What a traceable wrapper subclass consists of, by attribute."""
+    parts = {name: getattr(wrapper, name) for name in wrapper.__tensor_flatten__()[0]}
+    return {name: part for name, part in parts.items() if isinstance(part, torch.Tensor)}
+
+
+def with_inner_tensors(wrapper: Any, parts: dict[str, torch.Tensor]) -> Any:
+    """Another like it, with these in the place of its own."""
+    names, context = wrapper.__tensor_flatten__()
+    parts = {name: getattr(wrapper, name) for name in names} | parts
+    return type(wrapper).__tensor_unflatten__(parts, context, wrapper.shape, wrapper.stride())
+
+
+def is_dtensor(tensor: Any) -> bool:
+    """Importing the class takes a second, and a script that has one has done so."""
+    return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def local_tensor(tensor: Any) -> torch.Tensor:
+    """This rank's part of a DTensor, or else the tensor itself."""
+    local: torch.Tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
+    return local
+
+
+def as_dtensor_subclass(kind: Callable[..., T], dtensor: Any) -> T:
+    return kind(dtensor._local_tensor, dtensor._spec, requires_grad=False)
+
+
 def version(tensor: torch.Tensor) -> int:
     """How often it has been written to. PyTorch does not count that for an inference tensor."""
     return 0 if tensor.is_inference() else tensor._version
@@ -110,6 +147,7 @@ UNSCALE = aten._amp_foreach_non_finite_check_and_unscale_.default
 ZERO_EACH = aten._foreach_zero_.default
 NORM_OF_EACH = aten._foreach_norm.Scalar
 MULTIPLY_EACH = (aten._foreach_mul_.Tensor, aten._foreach_mul_.Scalar)
+LERPS = (aten.lerp_.Scalar, aten._foreach_lerp_.Scalar)
 LAZY_VIEWS = (aten._conj.default, aten._neg_view.default)
 UNSAFE_VIEW = aten._unsafe_view.default
 

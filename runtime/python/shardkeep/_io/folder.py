@@ -15,6 +15,7 @@ from torch import nn
 
 from .. import _torch
 from .._params.gradients import ShardedParameter
+from .._runtime import memory
 from . import pretrained
 
 State = dict[str, Any]
@@ -76,7 +77,10 @@ class Writer(abc.ABC):
             vars(model.config).update(settings)
         # It has recorded the type of the working weights, to which loading would round the master weights.
         sharded = (p for p in model.parameters() if isinstance(p, ShardedParameter))
-        if any(p._stored.is_trained or p.requires_grad for p in sharded):
+        if any(
+            p.requires_grad or p._stored.is_trained or memory.exact_dtype(p._stored) != p.dtype
+            for p in sharded
+        ):
             config = json.loads((folder / "config.json").read_bytes())
             config.update({key: "float32" for key in ("dtype", "torch_dtype") if key in config})
             (folder / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")

@@ -1,22 +1,19 @@
-"""Builds a model without its weights, and says where in a checkpoint each of them is."""
+"""Says where in a checkpoint each weight of a model is."""
 
-import contextlib
-import functools
 import json
 import os
 import warnings
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.hooks import RemovableHandle
 
 from .. import _torch
 from .._native import Error
-from .._params.weight import Weight
+from .._params import quantized
+from .._params.gradients import ShardedParameter
 from .._runtime import memory, safetensors
 from .._runtime.device import device
 from .._runtime.safetensors import Loader
@@ -32,35 +29,6 @@ class _Findings:
     missing: list[str] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)
     generation: dict[str, Any] | None = None
-
-
-@contextlib.contextmanager
-def empty_weights() -> Iterator[None]:
-    """Modules that are built inside have parameters with no memory, for `shard(weights=...)` to fill.
-
-    Buffers are real, because many are computed and are in no checkpoint. So is a parameter from outside.
-    """
-    made: set[int] = set()
-
-    # Nothing about a parameter says when it was made. One from before cannot have any of these ids.
-    def record(construct: Any, *args: Any, **kwargs: Any) -> Any:
-        parameter = construct(*args, **kwargs)
-        made.add(id(parameter))
-        return parameter
-
-    with (
-        _torch.patch("new_parameter", lambda new: staticmethod(functools.partial(record, new))),
-        register_module_parameter_registration_hook(functools.partial(_empty, made)),
-    ):
-        yield
-
-
-def _empty(made: set[int], module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
-    if type(parameter) is nn.Parameter and id(parameter) in made and not parameter.is_meta:
-        empty = nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
-        vars(empty).update(vars(parameter))
-        # In place, so that a parameter that is given to two modules stays one.
-        torch.utils.swap_tensors(parameter, empty)
 
 
 def locate(
@@ -148,14 +116,19 @@ def _locate(
 
 
 def _check(name: str, tensor: torch.Tensor, saved: torch.Tensor, weights: str | os.PathLike[str]) -> None:
-    if isinstance(tensor, Weight):
+    if quantized.is_wrapper(tensor):
+        raise Error(
+            f"{name} is a {type(tensor).__name__}; load and quantize the model first, with no weights="
+        )
+    if isinstance(tensor, ShardedParameter):
         raise Error(
             f"{name} is sharded already; give weights= to the first shard(), or use load_state_dict()"
         )
     if saved.shape != tensor.shape or (tensor.is_floating_point() and not saved.is_floating_point()):
         raise Error(
             f"{name} is {tensor.dtype} of shape {list(tensor.shape)} in the model, but {saved.dtype} of "
-            f"shape {list(saved.shape)} in {weights}; build the model from the configuration of these weights"
+            f"shape {list(saved.shape)} in {weights}; build the model from the configuration of these "
+            "weights, and resize it after shard()"
         )
 
 

@@ -27,6 +27,9 @@ _OBSOLETE = (r"rotary_emb\.inv_freq$", r"position_ids$", r"attn\.(masked_)?bias$
 
 _OLDEST = (5, 20)
 
+INITIALIZED = "_is_hf_initialized"
+"""The rules for first values spare a tensor that has this attribute."""
+
 
 def base_class() -> Any:
     """`PreTrainedModel`, if the script has imported it."""
@@ -114,6 +117,11 @@ def _one_of(convert: Callable[[str], dict[str, Any]], name: str, device: str) ->
     value = convert(device)[name]
     tensor: torch.Tensor = value[0] if isinstance(value, list) else value
     return tensor
+
+
+def first_values(model: Any) -> Callable[[nn.Module], None] | None:
+    """The rule by which a transformers model initializes each of its modules."""
+    return model._init_weights if is_pretrained(model) else None
 
 
 def initialize(model: nn.Module, empty: list[torch.Tensor]) -> dict[torch.Tensor, Loader]:

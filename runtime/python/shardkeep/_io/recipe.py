@@ -44,23 +44,34 @@ def describe(model: nn.Module, number: int) -> dict[str, Any]:
     sharded = (p for p in model.parameters() if isinstance(p, ShardedParameter))
     recipe = {"trained": any(p._stored.is_trained for p in sharded), "texts": {}}
     try:
+        if any(map(_torch.is_dtensor, model.parameters())):
+            raise Error("each slice has only its own part of a DTensor")
         files, texts = _rehearse(model)
         first, *others = (_describe_file(path, sources, buffers) for path, sources in files.items())
         return recipe | first | {"others": others, "texts": texts}
     except Exception as error:  # It has run the libraries' code, and a job may never be exported.
         with folder.unwrapped(model) as model:
             state = model.state_dict(keep_vars=True)
-        kept = {name: x for name, x in state.items() if isinstance(x, ShardedParameter) or id(x) in buffers}
+        kept = {name: x for name, x in state.items() if _can_export(x) or id(x) in buffers}
         file = _describe_file("state_dict.safetensors", {n: (x, None) for n, x in kept.items()}, buffers)
         return recipe | file | {"obstacle": str(error)}
 
 
+def _can_export(entry: Any) -> bool:
+    return isinstance(entry, ShardedParameter) and (entry.is_contiguous() or not entry._stored.is_raw)
+
+
 def _describe_file(path: str, sources: _Sources, buffers: dict[int, str]) -> dict[str, Any]:
-    file: dict[str, Any] = {"weights": path, "parameters": {}, "views": {}, "buffers": {}, "constants": {}}
+    file: dict[str, Any] = {kind: {} for kind in ("parameters", "views", "raw", "buffers", "constants")}
+    file["weights"] = path
     for name, (entry, view) in sources.items():
         if isinstance(entry, ShardedParameter):
             file["parameters"][name] = entry._stored.shard_call, entry._stored.name
-            if view is not None:
+            if entry._stored.is_raw:
+                if view is not None or not entry.is_contiguous():
+                    raise Error(f"{name} is {entry.dtype}, and would have to be rearranged")
+                file["raw"][name] = safetensors.dtype_name(name, entry), entry._layout.shape
+            elif view is not None:
                 file["views"][name] = {
                     "shape": view.shape,
                     "strides": view.stride(),

@@ -1,7 +1,9 @@
 """Gets master weights out of the sidecars: whole for `state_dict()`, and as a stream into a folder."""
 
+import collections
 import os
 import shutil
+import tempfile
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -12,7 +14,7 @@ from torch import nn
 
 from .. import _torch
 from .._native import Error, publish_folder, stage_folder
-from .._params import lost_writes
+from .._params import lost_writes, quantized
 from .._params.gradients import ShardedParameter
 from .._params.weight import Weight
 from .._resume import loop
@@ -28,27 +30,30 @@ class _Copies(weakref.WeakValueDictionary[tuple[int, int], torch.Tensor]):
 
 def put_master_weights(module: nn.Module, state: State, prefix: str, metadata: Any) -> None:
     """A `state_dict()` hook that replaces the module's sharded parameters with whole copies."""
+
+    def copy_of(weight: Weight) -> torch.Tensor:
+        stored, key = weight._stored, (id(state), weight._stored.id)
+        copy = session[_Copies].get(key)
+        # An earlier dictionary may have had the same address.
+        if copy is None or not any(value is copy for value in state.values()):
+            value = memory.read(stored, memory.exact_dtype(stored))[0]
+            copy = session[_Copies][key] = lost_writes.watched(value, stored)
+        return copy
+
     for name, parameter in _torch.own_parameters(module).items():
-        weight = state.get(prefix + name)
         # With keep_vars=True the caller has asked for the parameter itself.
-        if weight is not parameter and isinstance(weight, Weight):
-            key = (id(state), weight._stored.id)
-            copy = session[_Copies].get(key)
-            # An earlier dictionary may have had the same address.
-            if copy is None or not any(value is copy for value in state.values()):
-                value = memory.read(weight._stored, _exact_dtype(weight))[0]
-                copy = session[_Copies][key] = lost_writes.watched(value, weight._stored)
-            state[prefix + name] = copy
-
-
-def _exact_dtype(weight: Weight) -> torch.dtype:
-    return torch.float32 if weight._stored.is_trained else weight.dtype
+        if (entry := state.get(prefix + name)) is parameter or entry is None:
+            continue
+        if isinstance(parameter, ShardedParameter) and isinstance(own := _torch.local_tensor(entry), Weight):
+            state[prefix + name] = parameter._public(copy_of(own))
+        else:
+            state[prefix + name] = quantized.with_leaves(entry, Weight, copy_of)
 
 
 def _layout(entry: Any) -> Any:
     if not isinstance(entry, torch.Tensor):
         return entry
-    dtype = _exact_dtype(entry) if isinstance(entry, ShardedParameter) else entry.dtype
+    dtype = memory.exact_dtype(entry._stored) if isinstance(entry, ShardedParameter) else entry.dtype
     return torch.empty(entry.shape, dtype=dtype, device="meta")
 
 
@@ -56,23 +61,35 @@ class Streamer(Writer):
     """Holds one group of tensors at a time."""
 
     def value(self, entry: Any) -> Any:
-        if isinstance(entry, ShardedParameter):
-            return memory.read(entry._stored, _exact_dtype(entry))[0]
-        return entry.detach().clone() if isinstance(entry, torch.Tensor) else entry
+        if not isinstance(entry, ShardedParameter):
+            return entry.detach().clone() if isinstance(entry, torch.Tensor) else entry
+        value: Any = entry._public(memory.read(entry._stored, memory.exact_dtype(entry._stored))[0])
+        return value.full_tensor().cpu() if _torch.is_dtensor(value) else value
 
     def write_weights(self, model: nn.Module, groups: list[State], path: Path) -> None:
         def saved(convert: Any) -> Any:
             for group in groups:
                 yield from pretrained.as_saved(model, {name: convert(x) for name, x in group.items()}).items()
 
-        safetensors.write(path, dict(saved(_layout)), saved(self.value))
+        if _is_whole(model) and session.identity.slice:
+            # The first slice writes, but needs this one's part of each DTensor.
+            collections.deque(saved(self.value), maxlen=0)
+        else:
+            safetensors.write(path, dict(saved(_layout)), saved(self.value))
+
+
+def _is_whole(model: nn.Module) -> bool:
+    """Whether every slice has all its parameters, or their parts, as after `parallelize_module`."""
+    job = session.identity
+    sharded = [p for p in model.parameters() if isinstance(p, ShardedParameter)]
+    return job.world_size == job.data_world_size or (bool(sharded) and all(p._spans_slices for p in sharded))
 
 
 def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     """Writes the master weights to `folder` as safetensors, on rank 0. On other ranks it does nothing.
 
-    A model that has a `save_pretrained` gets the files that it would write. Along a `model` axis, the first
-    rank of each slice writes to the subfolder `slice-N`.
+    A model that has a `save_pretrained` gets the files that it would write. DTensors are put together. Where
+    the script has sliced the model itself, the first rank of each slice writes to the subfolder `slice-N`.
     """
     save_with(Streamer().write, model, folder)
 
@@ -85,10 +102,16 @@ def save_with(
     if not loop.may_save(folder) or job.data_rank != 0:
         return
     lost_writes.check(reads_all=True)
-    path = path if job.world_size == job.data_world_size else path / f"slice-{job.slice}"
+    if not _is_whole(model):
+        path /= f"slice-{job.slice}"
+    elif job.slice:
+        with tempfile.TemporaryDirectory() as unused, torch.no_grad():
+            return write(model, Path(unused))
     for name, entry in model.state_dict(keep_vars=True).items():
         if isinstance(entry, torch.Tensor) and entry.is_meta:
-            raise Error(f"{name} is on the meta device and has no values to save; give shard() its weights=")
+            raise Error(
+                f"{name} is on the meta device and has no values to save; give shard() weights= or init="
+            )
     try:
         staging = stage_folder(path)
         try:

@@ -133,7 +133,7 @@ def compute(custom: Custom, call: Callable[[], Any]) -> None:
         parameters = [p for p in parameters if p._stored.id in means.held]
         if not parameters:
             return
-        batches = runs.assign([p.numel() for p in parameters], job.data_world_size, job.data_rank)
+        batches = runs.assign([p._layout.numel() for p in parameters], job.data_world_size, job.data_rank)
         if custom.division is Division.WHOLE:
             batches = [list(range(len(parameters)))] if job.data_rank == 0 else []
         changes = [
@@ -157,6 +157,7 @@ def _find_division(custom: Custom, runner: Runner) -> None:
     # bitsandbytes finds the parameters that are to have 32-bit state by their identity.
     getattr(optimizer, "check_overrides", lambda: None)()
     custom.division, custom.tried = runner.find_division(), trained
+    runner.check_slices(custom.division)
     if custom.division is Division.WHOLE:
         _explain_whole(type(optimizer).__name__)
 

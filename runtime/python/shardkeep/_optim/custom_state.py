@@ -104,7 +104,7 @@ class StateView(MutableMapping[Any, Any]):
         """The optimizer's own `load_state_dict`, which would round to the type of the working weights."""
         optimizer, real = self.optimizer, stand_ins.parameters(self.optimizer)
         element = torch.zeros((), dtype=torch.float32, device="cpu")
-        plain = [stand_ins.stand_in(p, element.expand(p.shape)) for p in real]
+        plain = [stand_ins.stand_in(p, element.expand(p._layout.shape)) for p in real]
         with stand_ins.standing_in(optimizer, {id(p): one for p, one in zip(real, plain, strict=True)}, {}):
             type(optimizer).load_state_dict(optimizer, *args, **kwargs)
             back = {id(one): p for p, one in zip(real, plain, strict=True)}

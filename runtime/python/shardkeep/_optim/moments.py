@@ -78,10 +78,11 @@ def zeros(optimizer: Optimizer, parameter: ShardedParameter) -> dict[str, torch.
     state = {}
     for name, value in optimizer.state.get(parameter, {}).items():
         if isinstance(value, Sealed):
-            state[name] = torch.zeros(value.shape, dtype=torch.float32, device="cpu")
+            shape = () if name == "step" else parameter._layout.shape
+            state[name] = torch.zeros(shape, dtype=torch.float32, device="cpu")
             if name != "step":
                 moment = session.optimizers[optimizer], NAMES[type(optimizer)].index(name)
-                state[name] = lost_writes.watched(state[name], parameter._stored, moment)
+                state[name] = parameter._public(lost_writes.watched(state[name], parameter._stored, moment))
     return state
 
 

@@ -101,6 +101,21 @@ def attach(optimizer: Optimizer) -> None:
     optimizer.register_load_state_dict_post_hook(moments.seal_afresh, prepend=True)
 
 
+def release(parameters: set[ShardedParameter]) -> list[Optimizer]:
+    """Drops the state of parameters that are about to change their shape, and returns their optimizers."""
+    holders = [one for one in session.optimizers if not parameters.isdisjoint(_parameters(one))]
+    for parameter in parameters if holders else ():
+        if parameter._consumed_in >= 0:
+            raise Error(
+                f"the optimizer has state for {parameter._stored.name} in its old shape; resize the model "
+                "before the first step, or delete the optimizer first and make a new one"
+            )
+    for optimizer, parameter in itertools.product(holders, parameters):
+        if _is_fused(optimizer):
+            optimizer.state.pop(parameter, None)
+    return holders
+
+
 @functools.cache
 def intercept_steps() -> None:
     # On every optimizer, to catch one that `shard` was not given.
@@ -162,10 +177,12 @@ def thaw_model(model: nn.Module) -> None:
 
 
 def thaw(parameters: Iterable[torch.Tensor]) -> None:
-    for parameter in parameters:
-        if isinstance(parameter, ShardedParameter) and parameter._awaits_optimizer:
-            parameter.requires_grad_(True)
-            parameter._stored.is_trained = True
+    """Every rank must call it."""
+    waiting = [p for p in parameters if isinstance(p, ShardedParameter) and p._awaits_optimizer]
+    for parameter in waiting:
+        parameter.requires_grad_(True)
+        parameter._stored.is_trained = True
+    memory.widen(parameter._stored for parameter in waiting)
 
 
 def _step(optimizer: Optimizer, own_step: Callable[[], Any]) -> None:
@@ -257,7 +274,7 @@ def _add_state(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
             value, steps = memory.read(parameter._stored, torch.float32, moment)
             if steps:
                 state |= {} if type(optimizer) is SGD else {"step": torch.tensor(float(steps))}
-                state[name] = lost_writes.watched(value, parameter._stored, moment)
+                state[name] = parameter._public(lost_writes.watched(value, parameter._stored, moment))
         if state:
             state_dict["state"][key] = state
     # `dcp.load` fills only the keys that it is given. PyTorch makes them with a step at a learning rate of 0.
@@ -283,6 +300,6 @@ def _write_state(
         moment = (session.optimizers[optimizer], index)
         lost_writes.forget(parameter._stored, moment)
         if state.get(name) is not None:
-            memory.write(parameter._stored, state[name], moment, int(state.get("step", 1)))
+            memory.write(parameter._stored, parameter._own(state[name]), moment, int(state.get("step", 1)))
         elif replaces and parameter._stored.is_trained:
             memory.write(parameter._stored, torch.zeros(()), moment, 0)

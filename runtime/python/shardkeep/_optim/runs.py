@@ -112,6 +112,40 @@ class Runner:
                 continue
         return Division.WHOLE
 
+    def check_slices(self, division: Division) -> None:
+        """Raises unless a step on this slice's part of a DTensor gives that part of a step on the whole."""
+        for group in self.optimizer.param_groups:
+            split = [
+                p for p in group["params"] if p.requires_grad and p.shape != getattr(p, "_layout", p).shape
+            ]
+            for parameter in {p.ndim: p for p in sorted(split, key=torch.numel, reverse=True)}.values():
+                whole, own = (self._moves(parameter, division, cut) for cut in (torch.clone, parameter._own))
+                if not _are_close(parameter._own(whole), own):
+                    raise Error(
+                        f"{type(self.optimizer).__name__} needs all of {parameter._stored.name}, which is "
+                        "split along a model axis; give it to an optimizer that treats each element alone"
+                    )
+
+    def _moves(
+        self, parameter: ShardedParameter, division: Division, cut: Callable[[torch.Tensor], torch.Tensor]
+    ) -> torch.Tensor:
+        generator = torch.Generator().manual_seed(0)
+        draws = (
+            torch.randn(parameter.shape, generator=generator, dtype=torch.float32, device="cpu")
+            for _ in "wgg"
+        )
+        first, *gradients = (cut(draw.to(device())) for draw in draws)
+        operand, values = Operand(stand_ins.stand_in(parameter, first.clone()), {}), self._warm_rates()
+        for gradient in gradients:
+            operand.weights.grad = gradient
+            values |= self.run({parameter: operand}, division, values)
+        return operand.weights.detach() - first
+
+    def _warm_rates(self) -> Shared:
+        """At the start of a warm-up nothing would move."""
+        rates = [group.get("lr") for group in self.optimizer.param_groups]
+        return {(at, "lr"): 1e-3 for at, rate in enumerate(rates) if type(rate) is float and not rate}
+
     def _sample(self) -> list[ShardedParameter]:
         """The two smallest of each group, as far as they fit a batch, in the optimizer's order."""
         candidates = []
@@ -134,11 +168,7 @@ class Runner:
 
         operands = {p: self.operand(p, draw(p, 0.01)) for run in runs for p in run}
         first = [operand.weights.detach().clone() for operand in operands.values()]
-        # At the start of a warm-up nothing would move.
-        rates = [group.get("lr") for group in self.optimizer.param_groups]
-        values: Shared = {
-            (at, "lr"): 1e-3 for at, rate in enumerate(rates) if type(rate) is float and not rate
-        }
+        values = self._warm_rates()
         with torch.random.fork_rng([device()] if device().type == "cuda" else []):
             for step in range(2):
                 # Sizes far apart, and large enough for any clipping, show a sum across parameters.

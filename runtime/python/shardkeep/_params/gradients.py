@@ -17,8 +17,8 @@ from .._runtime.lifetime import Registration
 from .._runtime.memory import Stored
 from .._runtime.watchdog import started
 from .._session import session
+from . import views
 from .grad import Gradient
-from .weight import Weight
 
 _Rows = list[tuple[torch.Tensor, torch.Tensor]]
 """Parts of a gradient: indices, and the rows at them."""
@@ -51,8 +51,8 @@ class Backwards:
     """Those of them that were zeroed. Unlike None, zero is a gradient, with decay and momentum."""
 
 
-class ShardedParameter(Weight, _torch.CountsAsParameter):
-    """What `shard` turns a parameter into."""
+class ShardedParameter(views.View, _torch.CountsAsParameter):
+    """What `shard` turns a parameter into. `_layout` is that of the part which this slice has."""
 
     _cleared_at: int
     """`Backwards.occasions` when its gradient was last consumed or discarded."""
@@ -60,6 +60,8 @@ class ShardedParameter(Weight, _torch.CountsAsParameter):
     """Whether it is frozen only because its model came with no optimizer, and not by the user."""
     _original_dtype: torch.dtype
     """Its type before `shard`."""
+    _spans_slices = False
+    """Whether every slice of the model has it, or a part of it."""
     _is_held = False
     """Whether this rank has sent a gradient that still counts."""
     _generation = 0
@@ -93,7 +95,7 @@ class ShardedParameter(Weight, _torch.CountsAsParameter):
         # `zero_grad()` must act alike on all of them.
         is_left = self._stored.id in session[Backwards].present and not self._is_stepping
         is_set = is_left or self._may_have_gradient() or self._spent_by is not None
-        return Gradient.of(self) if is_set else None
+        return self._public(Gradient.of(self)) if is_set else None
 
     @grad.setter
     def grad(self, value: torch.Tensor | None) -> None:
@@ -101,7 +103,7 @@ class ShardedParameter(Weight, _torch.CountsAsParameter):
             del self.grad
         elif value.shape != self.shape:
             raise Error(f"{self._stored.name} has the shape {list(self.shape)}, and its gradient must too")
-        elif not (isinstance(value, Gradient) and value._is_all_of(self)):
+        elif not (isinstance(value := self._own(value), Gradient) and value._is_all_of(self)):
             self._replace_gradient(value.detach().to_dense().to(torch.float32, copy=True))
             self._generation += 1
 
@@ -167,11 +169,21 @@ class ShardedParameter(Weight, _torch.CountsAsParameter):
         _torch.after_backward(hook.remove)
         waiting.setdefault(task, []).append((indices, rows))
 
+    def _public(self, own: torch.Tensor) -> torch.Tensor:
+        """What the script gets for this slice's part of a value, such as a gradient or a moment."""
+        return own
+
+    def _own(self, value: torch.Tensor) -> torch.Tensor:
+        """This slice's part of a value that has the parameter's shape."""
+        return value
+
     def _plain(self) -> torch.Tensor:
         """The parameter as it would be without `shard`."""
-        is_narrowed = self.dtype != self._original_dtype
-        value = memory.read(self._stored, self._original_dtype)[0] if is_narrowed else self._copy()
-        return torch.nn.Parameter(value.to(self.device), self.requires_grad or self._awaits_optimizer)
+        raise NotImplementedError
+
+    def _original(self) -> torch.Tensor:
+        """A copy of this slice's part, in the type that it had before `shard`."""
+        return memory.read(self._stored, self._original_dtype)[0].to(device())
 
 
 def _refuse_in_backward(name: str) -> None:
@@ -185,8 +197,17 @@ def _refuse_in_backward(name: str) -> None:
 def intercept(parameter: ShardedParameter) -> None:
     """Makes the parameter require gradients, and sends them to the sidecar. The hook outlasts freezing."""
     parameter._cleared_at = session[Backwards].occasions
-    parameter.requires_grad = True
-    parameter.register_post_accumulate_grad_hook(_take_gradient)  # type: ignore[no-untyped-call]
+    if not parameter._stored.is_raw:
+        parameter.requires_grad = True
+        parameter.register_post_accumulate_grad_hook(_take_gradient)  # type: ignore[no-untyped-call]
+
+
+def release(parameter: ShardedParameter) -> None:
+    """Undoes `intercept`."""
+    parameter._discard()
+    hooks = _torch.gradient_hooks(parameter)[1] or {}
+    for key in [key for key, hook in hooks.items() if hook is _take_gradient]:
+        del hooks[key]
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -194,7 +215,7 @@ def _take_gradient(parameter: ShardedParameter) -> None:
     gradient = _torch.REAL_GRAD.__get__(parameter)
     _torch.REAL_GRAD.__set__(parameter, None)
     if gradient is not None:
-        _take(parameter, gradient.detach().to_dense())
+        _take(parameter, parameter._own(gradient.detach()).to_dense())
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -338,7 +359,7 @@ def clip_grad_norm_(
     Returns the norm before clipping. If that is not finite, the next step of these parameters is skipped.
     """
     if norm_type != 2:
-        raise Error(f"clip_grad_norm_ supports only norm_type=2, not {norm_type}")
+        raise Error(f"for norm_type={norm_type}, use torch.nn.utils.clip_grad_norm_ in place of shardkeep's")
     if not max_norm >= 0:
         raise Error(f"clip_grad_norm_ needs a max_norm of 0 or more, not {max_norm}")
     sharded = []
@@ -350,7 +371,8 @@ def clip_grad_norm_(
                 "clip_grad_norm_ was given a parameter that is not sharded; call shardkeep.shard() first"
             )
     settle(sharded)
-    norm = session.client.clip([p._stored.id for p in sharded], [], float(max_norm), started())
+    replicas = [p._stored.id for p in sharded if p._stored.is_replica]
+    norm = session.client.clip([p._stored.id for p in sharded], replicas, float(max_norm), started())
     if error_if_nonfinite and not math.isfinite(norm):
         raise Error(f"the norm of the gradients is {norm}, so they cannot be clipped")
     return torch.tensor(norm, dtype=torch.float32, device=device())

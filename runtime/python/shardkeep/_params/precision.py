@@ -15,8 +15,7 @@ from .._runtime import memory
 from .._session import session
 from .gradients import ShardedParameter
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_DTYPES = {name: dtype for dtype, name in memory.DTYPE_NAMES.items()}
 
 _Loader = Callable[[str], torch.Tensor]
 
@@ -26,12 +25,18 @@ def working_dtype() -> torch.dtype:
 
 
 def narrowed(
-    model: nn.Module, parameters: dict[str, nn.Parameter], loaders: Mapping[torch.Tensor, _Loader]
+    model: nn.Module, parameters: dict[str, torch.Tensor], loaders: Mapping[torch.Tensor, _Loader]
 ) -> dict[torch.Tensor, torch.dtype]:
     """The parameters whose type must change to the job's precision. Every rank must call it."""
     precision = working_dtype()
     if precision == torch.float32:
         return {}
+    # The tensors inside a quantized one are no parameters, and keep their types.
+    parameters = {
+        name: p
+        for name, p in parameters.items()
+        if isinstance(p, nn.Parameter) and p.dtype in memory.DTYPE_NAMES
+    }
     # A model that already has weights in that precision has chosen which stay wider, as LoRA does.
     if any(parameter.dtype == precision for parameter in parameters.values()):
         parameters = {}
@@ -60,14 +65,27 @@ def _kept_wide(model: nn.Module, precision: torch.dtype) -> Iterator[nn.Paramete
             )
 
 
-def _is_packed(parameter: nn.Parameter, loader: _Loader | None) -> bool:
+def lose_bits(dtypes: Mapping[torch.Tensor, torch.dtype], loaders: Mapping[torch.Tensor, _Loader]) -> bool:
+    """Whether narrowing rounds any of the first rank's values. Every rank must call it."""
+
+    def is_rounded(parameter: torch.Tensor, dtype: torch.dtype) -> bool:
+        if parameter in loaders:
+            return loaders[parameter]("meta").dtype != dtype
+        own = _torch.local_tensor(parameter).detach()
+        return own.is_meta or not torch.equal(own.to(dtype).to(own.dtype), own)
+
+    candidates = dtypes.items() if session.identity.data_rank == 0 else ()
+    return bool(memory.share_text("yes" * any(is_rounded(*each) for each in candidates)))
+
+
+def _is_packed(parameter: torch.Tensor, loader: _Loader | None) -> bool:
     """Whether it is a container of bits, such as 4-bit weights, which a cast would take for numbers."""
     if parameter.requires_grad or (loader and loader("meta").dtype != parameter.dtype):
         return False
-    if hasattr(parameter, "quant_state"):
-        return True
+    if hasattr(parameter, "quant_state") or (parameter.is_meta and not loader):
+        return hasattr(parameter, "quant_state")
     # Read as floats, packed bits have NaNs and huge numbers among them, and weights have neither.
-    least, most = (loader("cpu") if loader else parameter).aminmax()
+    least, most = (loader("cpu") if loader else _torch.local_tensor(parameter)).aminmax()
     return not all(abs(bound.item()) <= torch.finfo(torch.float16).max for bound in (least, most))
 
 
@@ -79,9 +97,11 @@ def average_masters() -> None:
 
 def _on_masters(update: Any) -> Any:
     @functools.wraps(update)
-    def update_parameters(self: Any, model: Any) -> None:
+    def update_parameters(self: Any, model: Any) -> Any:
+        if any(isinstance(p, ShardedParameter) for p in self.parameters()):
+            return update(self, model)
         parameters = [p._plain() if isinstance(p, ShardedParameter) else p for p in model.parameters()]
         plain: Any = SimpleNamespace(parameters=lambda: iter(parameters), buffers=model.buffers)
-        update(self, plain)
+        return update(self, plain)
 
     return update_parameters

@@ -13,15 +13,19 @@ from torch.optim import Optimizer
 from .. import _torch
 from .._native import Error
 from .._runtime.device import HOST, device
+from .._runtime.memory import DTYPE_NAMES
 from .._session import session
-from .gradients import ShardedParameter
-from .precision import DTYPE_NAMES
+from . import quantized
+from .views import View
+
+_SMALL_BYTES = 64
+"""An integer parameter of at most this size stays in the trainer, as it is often a counter."""
 
 
 def survey(
     model: nn.Module, optimizers: list[Optimizer], may_be_empty: bool
-) -> tuple[dict[str, nn.Parameter], dict[str, torch.Tensor]]:
-    """The parameters to shard, and the tensors that stay in the trainer."""
+) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
+    """The tensors to shard, and those that stay in the trainer."""
     named: dict[Any, str] = {parameter: name for name, parameter in model.named_parameters()}
     for index, group in enumerate(group for optimizer in optimizers for group in optimizer.param_groups):
         for position, parameter in enumerate(group["params"]):
@@ -30,19 +34,27 @@ def survey(
     parameters = {}
     kept = dict(model.named_buffers())
     for parameter, name in named.items():
-        if not isinstance(parameter, ShardedParameter):
-            _check(name, parameter)
-            if parameter.dtype in DTYPE_NAMES and parameter.numel():
-                parameters[name] = parameter
-            else:
+        for path, tensor in quantized.leaves(name, parameter):
+            if isinstance(tensor, View):
+                continue
+            _check(path, tensor)
+            if _is_worth_sharding(_torch.local_tensor(tensor)):
+                parameters[path] = tensor
+            elif tensor is parameter:
                 kept[name] = parameter
     for name, tensor in () if may_be_empty else (parameters | kept).items():
         if tensor.is_meta:
-            raise Error(f"{name} is on the meta device and has no values; give shard() its weights=")
+            raise Error(f"{name} is on the meta device and has no values; give shard() weights= or init=")
     for module in model.modules():
         _copy_derived_weights(module)
     _check_aliases(parameters, kept | _attributes(model))
     return parameters, kept
+
+
+def _is_worth_sharding(tensor: torch.Tensor) -> bool:
+    if tensor.dtype in DTYPE_NAMES:
+        return tensor.numel() > 0
+    return tensor.nbytes > _SMALL_BYTES and not (tensor.is_complex() or tensor.is_quantized)
 
 
 def _check(name: str, parameter: torch.Tensor) -> None:
@@ -50,9 +62,10 @@ def _check(name: str, parameter: torch.Tensor) -> None:
         raise Error(
             f"{name} belongs to a lazy module and has no shape yet; run the model once before shard()"
         )
-    if not _is_plain(parameter):
+    if not _is_plain(_torch.local_tensor(parameter)):
         raise Error(
-            f"{name} is a {type(parameter).__name__} in {parameter.layout} layout; use a plain dense tensor"
+            f"{name} is a {type(parameter).__name__} in {parameter.layout} layout; use a plain dense tensor, "
+            "a DTensor, or a frozen one that has __tensor_flatten__"
         )
     if parameter.device not in (HOST, device()) and not parameter.is_meta:
         fix = (
@@ -90,7 +103,7 @@ def _attributes(model: nn.Module) -> dict[str, torch.Tensor]:
     }
 
 
-def _check_aliases(parameters: dict[str, nn.Parameter], others: dict[str, torch.Tensor]) -> None:
+def _check_aliases(parameters: dict[str, torch.Tensor], others: dict[str, torch.Tensor]) -> None:
     """A tensor that shared a parameter's memory would not follow its updates in the sidecars."""
     trained = {name for name, parameter in parameters.items() if parameter.requires_grad}
     tensors = {**others, **parameters}

@@ -94,5 +94,5 @@ def run_on_copies(
 
 
 def have_same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
-    words = torch.int32 if one.itemsize == 4 else torch.int16
+    words = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[one.itemsize]
     return torch.equal(one.view(words), other.view(words))

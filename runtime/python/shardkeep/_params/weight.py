@@ -53,11 +53,14 @@ class Weight(views.View):
     def data(self, value: torch.Tensor) -> None:
         # `module.to()` assigns each parameter to itself when it has nothing to change.
         if not (isinstance(value, Weight) and value._stored is self._stored and value._is_like(self._layout)):
-            _refuse_write(self, "assigning to .data, as casting or moving the model does,")
+            refuse_write(self, "assigning to .data, as casting or moving the model does,")
 
     def _is_like(self, layout: torch.Tensor) -> bool:
         ours, theirs = ((t.dtype, t.shape, t.stride(), t.storage_offset()) for t in (self._layout, layout))
         return ours == theirs
+
+    def _is_whole(self) -> bool:
+        return self._is_like(self._stored.layout)
 
     def _copy(self) -> torch.Tensor:
         return self.detach().clone()
@@ -229,19 +232,59 @@ def _write_or_compute(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, A
         return _edit(op, args, kwargs, targets)
     if op.overloadpacket is aten.set_:
         next(_weights(args)).data_ptr()
+    # An average outside the sidecars is in fp32, and `lerp_` takes no other type with it.
+    if op in _torch.LERPS and all(target.dtype == torch.float32 for target in _torch.tree_leaves(args[0])):
+        args = _torch.tree_map_only(Weight, lambda w: _in_fp32(w) if w.dtype != torch.float32 else w, args)
     return _compute(op, args, kwargs)
+
+
+def _in_fp32(weight: Weight) -> torch.Tensor:
+    whole, layout = memory.read(weight._stored, torch.float32)[0].to(device()), weight._layout
+    return whole.as_strided(layout.shape, layout.stride(), layout.storage_offset())
 
 
 def _edit(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], targets: list[Weight]) -> Any:
     """Reads, edits and writes. An edit that changes nothing needs no other rank."""
     for weight in _weights((*args, *kwargs.values())):
         if views.changes_layout(op) or weight.dtype != weight._stored.layout.dtype:
-            _refuse_write(targets[0], str(op))
-    if all(weight._stored.is_restored for weight in targets) and session.is_replaying:
-        # The job has the result already, or a later one.
-        results = views.written(op, args, kwargs)[: len(_torch.schema(op).returns)]
-        return tuple(results) if len(results) > 1 else next(iter(results), None)
-    narrow = {w.dtype for w in targets if w._stored.is_trained or w._stored.is_narrowed} - {torch.float32}
+            refuse_write(targets[0], str(op))
+    outputs = views.written(op, args, kwargs)
+    if all(memory.is_replayed(weight._stored) for weight in targets):
+        if torch.Tag.nondeterministic_seeded in op.tags:  # So that later draws are what they were.
+            views.run_on_copies(op, args, kwargs, Weight, _blank)
+    elif pairs := _lerp_pairs(op, args):
+        memory.lerp(pairs, args[2])
+        for weight in targets:
+            lost_writes.forget(weight._stored)
+    else:
+        return _edit_copies(op, args, kwargs, targets)
+    results = outputs[: len(_torch.schema(op).returns)]
+    return tuple(results) if len(results) > 1 else next(iter(results), None)
+
+
+def _blank(weight: Weight) -> torch.Tensor:
+    stored = weight._stored
+    dtype = torch.float32 if stored.is_trained or stored.is_narrowed else weight.dtype
+    return torch.zeros_like(stored.layout, dtype=dtype, device=device())
+
+
+def _lerp_pairs(op: OpOverload, args: tuple[Any, ...]) -> list[tuple[Stored, Stored]]:
+    """Each target and its source, if the sidecars can do the operator where they keep them."""
+    # From a half on, PyTorch counts back from the source, so as to reach it exactly.
+    if op not in _torch.LERPS or not 0 <= args[2] < 0.5:
+        return []
+    pairs = list(zip(_torch.tree_leaves(args[0]), _torch.tree_leaves(args[1]), strict=True))
+    for pair in pairs:
+        if not all(isinstance(w, Weight) and w._is_whole() and not w._stored.is_raw for w in pair):
+            return []
+        if len({(w.shape, w.stride()) for w in pair}) > 1:
+            return []
+    return [(target._stored, source._stored) for target, source in pairs]
+
+
+def _edit_copies(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], targets: list[Weight]) -> Any:
+    narrow = {w.dtype for w in targets if w._stored.is_narrowed or memory.exact_dtype(w._stored) != w.dtype}
+    outputs = _torch.tree_leaves(views.written(op, args, kwargs))
 
     def widen(value: torch.Tensor) -> torch.Tensor:
         is_input = not isinstance(value, Weight) and not any(value is output for output in outputs)
@@ -253,48 +296,42 @@ def _edit(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], targets
             return memory.read(stored, torch.float32)[0].to(device())
         return Weight.wrap(stored, stored.layout).clone()
 
-    outputs = _torch.tree_leaves(views.written(op, args, kwargs))
     args, kwargs = _torch.tree_map_only(torch.Tensor, widen, (args, kwargs))
     result, changed = views.run_on_copies(op, args, kwargs, Weight, fetch)
     for weight, value in changed:
-        _refuse_repeated_rounding(weight._stored, value)
-    for weight, value in changed:
-        memory.write(weight._stored, value)
-        lost_writes.forget(weight._stored)
+        _store(weight._stored, value)
     return result
 
 
-def _refuse_repeated_rounding(stored: Stored, value: torch.Tensor) -> None:
-    """One edit, such as a merge, is rounded as the weight itself was. A running average would stop moving."""
-    if stored.is_trained or not stored.is_narrowed or torch.equal(value.to(stored.layout.dtype), value):
-        return
-    step = session.client.clock()[0]
-    if stored.rounded_at not in (None, step):
-        raise Error(
-            f"{stored.name} is frozen and has no fp32 master, so edits at each step would round away in "
-            f"{session.identity.precision}; keep such an average in an unsharded copy, as AveragedModel does"
-        )
-    stored.rounded_at = step
+def _store(stored: Stored, value: torch.Tensor) -> None:
+    # A frozen weight that changes during training may be an average, whose small updates would round away.
+    if stored.is_narrowed and session.client.clock()[0]:
+        memory.widen([stored])
+    memory.write(stored, value)
+    lost_writes.forget(stored)
 
 
 def _copy_into(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A copy into a whole parameter, as by `load_state_dict`, is a write even if it changes nothing here."""
     target, source = args[:2]
-    if not (isinstance(target, Weight) and target._is_like(target._stored.layout)):
+    if not (isinstance(target, Weight) and target._is_whole()):
         return _write_or_compute(op, args, kwargs)
     is_exact = getattr(source, "_is_exact", False)
     if isinstance(source, Weight):
-        is_whole = source._is_like(source._stored.layout)
+        stored, is_whole = source._stored, source._is_whole()
         is_exact |= is_whole
-        source = memory.read(source._stored, torch.float32)[0] if is_whole else source._copy()
-    memory.write(target._stored, source if is_exact else _with_masters(target._stored, source))
-    lost_writes.forget(target._stored)
+        source = memory.read(stored, memory.exact_dtype(stored))[0] if is_whole else source._copy()
+    _store(target._stored, source if is_exact else _with_masters(target._stored, source))
     return target
 
 
 def _with_masters(stored: Stored, source: torch.Tensor) -> torch.Tensor:
     """Keeps each master whose working weight is unchanged, or `p.copy_(p.clamp(...))` would round it."""
-    if stored.layout.dtype == torch.float32 or not stored.is_trained or session.identity.data_rank != 0:
+    if (
+        session.identity.data_rank
+        or memory.is_replayed(stored)
+        or memory.exact_dtype(stored) == stored.layout.dtype
+    ):
         return source
     masters = memory.read(stored, torch.float32)[0]
     source = source.to("cpu", torch.float32)
@@ -304,7 +341,7 @@ def _with_masters(stored: Stored, source: torch.Tensor) -> torch.Tensor:
 def exact(value: torch.Tensor) -> torch.Tensor:
     """Marks a value that is being loaded: it replaces every master, however close."""
     value = value.detach()
-    value._is_exact = True  # type: ignore[attr-defined]
+    vars(_torch.local_tensor(value))["_is_exact"] = True
     return value
 
 
@@ -312,7 +349,7 @@ def _weights(values: Any) -> Iterator[Weight]:
     return views.among(values, Weight)
 
 
-def _refuse_write(weight: Weight, what: str) -> NoReturn:
+def refuse_write(weight: views.View, what: str) -> NoReturn:
     raise Error(
         f"{what} would change {weight._stored.name}, which is sharded; do it before shardkeep.shard(), or "
         "compute the new value and, on every rank, copy_() it into the whole parameter, or load it"
@@ -330,4 +367,4 @@ def gathered(*parameters: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
     for parameter, tensor in zip(parameters, tensors, strict=True):
         # Bytes are compared because a raw pointer leaves no other trace.
         if tensor is not parameter and not views.have_same_bits(tensor.detach(), parameter.detach().clone()):
-            _refuse_write(cast(Weight, parameter), "a write or a step inside gathered()")
+            refuse_write(cast(Weight, parameter), "a write or a step inside gathered()")

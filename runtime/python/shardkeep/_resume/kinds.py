@@ -196,7 +196,7 @@ def module_state(module: nn.Module) -> dict[str, Any]:
         state[name] = parameter
         state[name + TRAINS] = parameter is not None and parameter.requires_grad
     # The last mark has a sharded model's buffers anyway, and training does not read these.
-    if not (issubclass(kind, _BATCH_NORMS) and type(state.get("weight")) is ShardedParameter):
+    if not (issubclass(kind, _BATCH_NORMS) and isinstance(state.get("weight"), ShardedParameter)):
         state.update(_torch.own_buffers(module).items())
     if kind.get_extra_state is not nn.Module.get_extra_state:
         state[EXTRA_STATE] = serialize.encode(module.get_extra_state(), unknown).data

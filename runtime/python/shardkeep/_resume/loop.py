@@ -414,6 +414,12 @@ def add_model(module: nn.Module, describe: Callable[[int], dict[str, Any]]) -> N
     session.shard_calls += 1
 
 
+def is_repeatable() -> bool:
+    """Whether a restart would run the script's code again from here, and with the same weights."""
+    resumed = replay.current()
+    return not (session[_Loop].open or (resumed and resumed.has_looped))
+
+
 def may_save(folder: str | os.PathLike[str]) -> bool:
     """False for a call that belongs to an earlier step, which has written that step's weights already."""
     loop, resumed = session[_Loop], replay.current()

@@ -105,14 +105,13 @@ class Note:
     signs: list[Signs] = field(default_factory=list)
     """Those of the job's first step and of its latest, if it has had no pass."""
     tick: int = 0
+    version: int = VERSION
 
     def encode(self, named: dict[str, torch.Tensor]) -> bytes:
         # What changes least comes first, so that most pages stay as they were.
         fields = {"shard_mark": self.shard_mark, "places": list(map(vars, self.places))}
         fields |= {name: value for name, value in vars(self).items() if name not in fields}
-        return serialize.dumps(
-            encode({**fields, "signs": list(map(vars, self.signs)), "version": VERSION}), named
-        )
+        return serialize.dumps(encode({**fields, "signs": list(map(vars, self.signs))}), named)
 
     @classmethod
     def decode(cls, data: bytes, step: int) -> tuple["Note", dict[str, torch.Tensor]]:
@@ -177,4 +176,6 @@ def _from_version_1(tree: dict[str, Any], step: int) -> Note:
             )
         )
     first_settings = by_number(tree.get("firstSettings", []))
-    return Note(tree["shardCalls"], last.encode(), places, int(is_mid_step), first_settings=first_settings)
+    return Note(
+        tree["shardCalls"], last.encode(), places, int(is_mid_step), first_settings=first_settings, version=1
+    )

@@ -78,7 +78,9 @@ def bare_mark() -> Mark:
 
 def unused_gradients(stepping: Any = None) -> list[int]:
     groups = [group for other in session.optimizers if other is not stepping for group in other.param_groups]
-    return [p._stored.id for g in groups for p in g["params"] if type(p) is ShardedParameter and p._is_held]
+    return [
+        p._stored.id for g in groups for p in g["params"] if isinstance(p, ShardedParameter) and p._is_held
+    ]
 
 
 def put_back(mark: Mark, passes: list[Pass], has_frames: bool, script_keeps: tuple[type, ...] = ()) -> None:

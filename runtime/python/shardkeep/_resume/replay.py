@@ -90,6 +90,12 @@ def is_kept(shard_call: int) -> bool:
     return replay is not None and shard_call < replay.note.shard_calls
 
 
+def lacks_raw_tensors() -> bool:
+    """Under version 1 of the loop state, each trainer had the integer parameters, and no checkpoint did."""
+    replay = current()
+    return replay is not None and replay.note.version == 1
+
+
 def _refuse_read() -> None:
     """Whole weights that are handed to code of an earlier step could be written over that step's files."""
     running = [scope.frame for scope in frames.scopes(script.is_script) if scope.frame]
@@ -232,7 +238,10 @@ def check_gradients(optimizer: Any) -> None:
     if not (replay and replay.unused_gradients) or script.is_transient(optimizer):
         return
     for parameter in (p for group in optimizer.param_groups for p in group["params"]):
-        if type(parameter) is gradients.ShardedParameter and parameter._stored.id in replay.unused_gradients:
+        if (
+            isinstance(parameter, gradients.ShardedParameter)
+            and parameter._stored.id in replay.unused_gradients
+        ):
             if parameter._cleared_at < replay.caught_up_at:
                 stop(
                     f"the gradient of {parameter._stored.name} was computed before another optimizer's "

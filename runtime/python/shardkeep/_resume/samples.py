@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .. import _torch
-from .._io import safetensors
+from .._runtime import safetensors
 from . import serialize
 
 SMALL_BYTES = 64 << 10

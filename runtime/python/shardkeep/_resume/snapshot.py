@@ -163,7 +163,7 @@ class _Walk:
                 name += "'"
             self.names.add(name)
             entry = self.heap.add(value, name, kind)
-        elif type(value) is ShardedParameter:  # `shard` has swapped it since.
+        elif isinstance(value, ShardedParameter):  # `shard` has swapped it since.
             del self.heap.entries[id(value)]
             return self.visit(value, owner, key)
         if entry.seen != self.heap.tick:

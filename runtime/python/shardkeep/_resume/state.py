@@ -90,7 +90,7 @@ def groups() -> dict[str, list[dict[str, Any]]]:
 
 
 def _ids(group: dict[str, Any]) -> list[int]:
-    return [p._stored.id for p in group["params"] if type(p) is ShardedParameter]
+    return [p._stored.id for p in group["params"] if isinstance(p, ShardedParameter)]
 
 
 def _is_plain(value: Any) -> bool:

@@ -20,6 +20,8 @@ class Registration:
     is_lost: bool
     """Whether it had, and was deleted before this process began."""
     tensors: list[int] = field(default_factory=list)
+    masters: dict[int, bool] = field(default_factory=dict)
+    """By chunk, whether one that began frozen has fp32 masters, as far as that is known."""
     models: set[int] = field(default_factory=set)
     """The numbers of those that have any of its tensors."""
 

@@ -1,7 +1,7 @@
 """The memory that the sidecar shares, as tensors, and the values that pass through its window."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -15,6 +15,11 @@ from .watchdog import started
 
 Address = tuple[int, int]
 """A slab, and a byte within it."""
+
+DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
+"""The types that the sidecars know. They keep the bytes of any other as frozen fp32 words."""
+
+_WORD_BYTES = 4
 
 Moment = tuple[int, int]
 """An optimizer's number, and which of its moments."""
@@ -30,7 +35,7 @@ class Stored:
     name: str
     chunk: int
     offset: int
-    """Its first element within the chunk."""
+    """Its first element within the chunk, in the chunk's type."""
     layout: torch.Tensor
     """A meta tensor with its shape, strides and working type."""
     is_trained: bool
@@ -40,8 +45,12 @@ class Stored:
     is_narrowed: bool
     """Whether the job's precision has changed its type."""
     lifetime: Lifetime
-    rounded_at: int | None = None
-    """The step at which an edit was last rounded, for lack of a master."""
+    is_replica: bool = False
+    """Whether another slice of the model has it too, and counts it in the norm."""
+
+    @property
+    def is_raw(self) -> bool:
+        return self.layout.dtype not in DTYPE_NAMES
 
     def check_readable(self) -> None:
         if self.lifetime.registration.is_lost:
@@ -51,10 +60,19 @@ class Stored:
 slab_tensor = functools.cache(device.slab_tensor)
 
 
+def as_kept(layout: torch.Tensor) -> torch.Tensor:
+    """The layout under which the sidecars keep a tensor that has this one."""
+    if layout.dtype in DTYPE_NAMES:
+        return layout
+    return torch.empty(-(-layout.nbytes // _WORD_BYTES), dtype=torch.float32, device="meta")
+
+
 def place(stored: Stored, layout: torch.Tensor, chunk_address: Address) -> torch.Tensor:
     """The view `layout` of a parameter, in a block or gradient buffer of its chunk. Nothing is copied."""
     slab, byte = chunk_address
-    start = (byte + stored.offset * stored.layout.itemsize) // layout.itemsize
+    start = (
+        byte + stored.offset * (_WORD_BYTES if stored.is_raw else stored.layout.itemsize)
+    ) // layout.itemsize
     return slab_tensor(slab, layout.dtype).as_strided(
         layout.shape, layout.stride(), start + layout.storage_offset()
     )
@@ -69,12 +87,48 @@ def read(stored: Stored, dtype: torch.dtype, moment: Moment | None = None) -> tu
     if session.before_read:
         session.before_read()
     session.has_read_weights = True
-    value = torch.empty_like(stored.layout, dtype=dtype, device="cpu")
+    kept = as_kept(stored.layout)
+    value = torch.empty_like(kept, dtype=kept.dtype if stored.is_raw else dtype, device="cpu")
     steps = 0
     for start, piece, window in _pieces(_in_memory_order(value), torch.float32):
         steps = session.client.read((stored.id, moment, start, start + len(piece)))
         bits.narrow(window, piece)
+    if stored.is_raw:
+        raw = torch.empty_like(stored.layout, device="cpu")
+        _in_memory_order(raw).view(torch.uint8).copy_(value.view(torch.uint8)[: raw.nbytes])
+        value = raw.to(dtype)
     return value, steps
+
+
+def exact_dtype(stored: Stored) -> torch.dtype:
+    """The type that holds all that the sidecars have of it. One rank may call it alone."""
+    if stored.is_trained or stored.is_raw or stored.layout.dtype == torch.float32:
+        return torch.float32 if stored.is_trained else stored.layout.dtype
+    registration = stored.lifetime.registration
+    if stored.chunk not in registration.masters and stored.is_restored and not registration.is_lost:
+        with session.window_lock:
+            registration.masters[stored.chunk] = session.client.read((stored.id, None, 0, 1)) > 0
+    return torch.float32 if registration.masters.get(stored.chunk) else stored.layout.dtype
+
+
+def widen(tensors: Iterable[Stored]) -> None:
+    """Gives fp32 masters to those that began frozen. Every rank of the slice must call it."""
+    narrow = [s for s in tensors if not s.is_raw and s.layout.dtype != torch.float32 and not is_replayed(s)]
+    if narrow:
+        session.client.widen([stored.id for stored in narrow], started())
+    for stored in narrow:
+        stored.lifetime.registration.masters[stored.chunk] = True
+
+
+def lerp(pairs: list[tuple[Stored, Stored]], weight: float) -> None:
+    """Moves the first of each pair towards the second, in fp32. Every rank of the slice must call it."""
+    pairs = [(target, source) for target, source in pairs if begin_write(target)]
+    for target, source in pairs:
+        source.check_readable()
+        target.lifetime.registration.masters[target.chunk] = True
+    session.has_read_weights = True
+    with session.window_lock:
+        session.client.lerp([(target.id, source.id) for target, source in pairs], weight, started())
 
 
 def read_gradient(stored: Stored) -> torch.Tensor | None:
@@ -97,12 +151,17 @@ def write(stored: Stored, value: torch.Tensor, moment: Moment | None = None, ste
         session.client.write((stored.id, moment, start, start + len(piece)), steps, started())
 
 
+def is_replayed(stored: Stored) -> bool:
+    """Whether the job has the result of a write to it already, or a later one."""
+    return stored.lifetime.registration.is_lost or (stored.is_restored and session.is_replaying)
+
+
 def begin_write(stored: Stored) -> bool:
-    """Notes a write of weights or optimizer state, unless the job has its result or a later one already."""
-    registration = stored.lifetime.registration
-    if registration.is_lost or (stored.is_restored and session.is_replaying):
+    """Notes a write of weights or optimizer state, unless it is replayed."""
+    if is_replayed(stored):
         _explain_replay()
         return False
+    registration = stored.lifetime.registration
     registration.has_changed |= session.client.clock()[0] != registration.step
     session.has_written = True
     return True
@@ -112,7 +171,12 @@ def _as_stored(stored: Stored, value: torch.Tensor) -> torch.Tensor:
     value = value.detach()
     if (value.shape, value.stride()) != (stored.layout.shape, stored.layout.stride()):
         value = torch.empty_like(stored.layout, dtype=value.dtype, device=value.device).copy_(value)
-    return _in_memory_order(value)
+    if not stored.is_raw:
+        return _in_memory_order(value)
+    words = torch.zeros_like(as_kept(stored.layout), device="cpu")
+    raw = _in_memory_order(value.to(stored.layout.dtype)).view(torch.uint8)
+    words.view(torch.uint8)[: len(raw)] = raw
+    return words
 
 
 def draft_weights(stored: Stored, value: torch.Tensor) -> None:
