@@ -692,7 +692,9 @@ spec:
             nullable: true
             properties:
               bandwidth:
-                description: What each GPU received from other pods through NCCL, when the trainers last started.
+                description: >-
+                  What each GPU received from other pods through NCCL, when the trainers last
+                  started.
                 nullable: true
                 type: string
               checkpoint:

@@ -24,7 +24,7 @@ from bench_resume import kills, loop_state
 from bench_runs import ALLOCATORS, BIN
 from bench_simulation import simulation
 from bench_soak import soak
-from bench_training import training, variants
+from bench_training import clipping, muon, training, variants
 from bench_tuning import chunks, growth, tensors, traffic
 
 HERE = Path(__file__).parent
@@ -77,6 +77,8 @@ PARTS = {
     for part in (
         training,
         variants,
+        muon,
+        clipping,
         chunks,
         traffic,
         delay,

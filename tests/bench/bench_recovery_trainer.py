@@ -24,7 +24,7 @@ def shardkeep(model, _folder):
     for step in shardkeep.resumable(range(STEPS)):
         if step == 2:
             await_standby()
-        yield step, usual_step(model, model, optimizer, shardkeep.clip_grad_norm_)
+        yield step, usual_step(model, model, [optimizer], shardkeep.clip_grad_norm_)
 
 
 def fsdp2(model, folder):
@@ -49,7 +49,7 @@ def fsdp2(model, folder):
             model, optimizer, model_state_dict=loaded["model"], optim_state_dict=loaded["optimizer"]
         )
     for step in range(first, STEPS):
-        yield step, usual_step(model, model, optimizer, torch.nn.utils.clip_grad_norm_)
+        yield step, usual_step(model, model, [optimizer], torch.nn.utils.clip_grad_norm_)
         if step + 1 in (EVERY, 2 * EVERY):
             dcp.async_save(state(), checkpoint_id=folder / f"step-{step + 1}", process_group=saving_group)
     dist.destroy_process_group()

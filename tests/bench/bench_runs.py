@@ -34,6 +34,7 @@ class Case(NamedTuple):
     model: str = "openai-community/gpt2"
     sequences: int = 2
     ranks: int = 2
+    recipe: str = "adamw"
     settings: tuple[str, ...] = ()
 
 
@@ -66,6 +67,7 @@ def measure(case: Case, args, commands=None) -> Run:
             args.warmup,
             args.steps,
             folder,
+            f"--recipe={case.recipe}",
         ]
         trainer = [str(word) for word in (sys.executable, TRAINER, *options)]
         found = commands(trainer) if commands else usual_commands(case, trainer, port)

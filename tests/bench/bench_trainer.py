@@ -5,8 +5,10 @@ import itertools
 import json
 import os
 import pydoc_data.topics
+import sys
 import time
 from pathlib import Path
+from types import ModuleType
 
 import psutil
 import torch
@@ -23,7 +25,7 @@ MEMORY_STEPS = 2
 # Each contender takes the fp32 model, and returns a function that trains on a batch and gives its loss.
 
 
-def floor(model, dtype):
+def floor(model, dtype, _recipe):
     dist.init_process_group("gloo")
     model.to(dtype)
     dist.barrier()
@@ -37,24 +39,41 @@ def floor(model, dtype):
     return train
 
 
-def usual_step(forward, model, optimizer, clip):
+def make_optimizers(model, recipe, **options):
+    if recipe != "muon":
+        return [torch.optim.AdamW(model.parameters(), **ADAMW, **options)]
+    matrices = {p for name, p in model.named_parameters() if p.ndim == 2 and ".h." in name}
+    others = [p for p in model.parameters() if p not in matrices]
+    muon = torch.optim.Muon([p for p in model.parameters() if p in matrices], lr=1e-4)
+    return [muon, torch.optim.AdamW(others, **ADAMW, **options)]
+
+
+def orthogonalize_in_fp32():
+    """Muon multiplies in bf16, which takes some 40 times as long on a processor that has no such type."""
+    muon = sys.modules["torch.optim._muon"]
+    muon.torch = ModuleType("torch")
+    vars(muon.torch).update(vars(torch), bfloat16=torch.float32)
+
+
+def usual_step(forward, model, optimizers, clip):
     def train(batch):
         loss = forward(batch, labels=batch).loss
         loss.backward()
         clip(model.parameters(), MAX_NORM)
-        optimizer.step()
-        optimizer.zero_grad()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
         return loss
 
     return train
 
 
-def ddp(model, dtype):
+def ddp(model, dtype, recipe):
     dist.init_process_group("gloo")
     model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True, **ADAMW)
+    optimizers = make_optimizers(model, recipe, fused=True)
     forward = torch.autocast("cpu", torch.bfloat16, enabled=dtype == torch.bfloat16)(model)
-    return usual_step(forward, model, optimizer, torch.nn.utils.clip_grad_norm_)
+    return usual_step(forward, model, optimizers, torch.nn.utils.clip_grad_norm_)
 
 
 def shard_blocks(model, dtype):
@@ -66,14 +85,14 @@ def shard_blocks(model, dtype):
         fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(param_dtype=dtype))
 
 
-def fsdp2(model, dtype):
+def fsdp2(model, dtype, recipe):
     dist.init_process_group("gloo")
     shard_blocks(model, dtype)
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True, **ADAMW)
-    return usual_step(model, model, optimizer, torch.nn.utils.clip_grad_norm_)
+    optimizers = make_optimizers(model, recipe, fused=True)
+    return usual_step(model, model, optimizers, torch.nn.utils.clip_grad_norm_)
 
 
-def deepspeed(model, dtype):
+def deepspeed(model, dtype, _recipe):
     import deepspeed
 
     deepspeed.init_distributed("gloo")
@@ -97,12 +116,13 @@ def deepspeed(model, dtype):
     return train
 
 
-def shardkeep(model, _dtype):
+def shardkeep(model, _dtype, recipe):
     import shardkeep
 
-    optimizer = torch.optim.AdamW(model.parameters(), **ADAMW)
-    shardkeep.shard(model, optimizer)
-    return usual_step(model, model, optimizer, shardkeep.clip_grad_norm_)
+    optimizers = make_optimizers(model, recipe)
+    shardkeep.shard(model, optimizers)
+    library = torch.nn.utils if recipe == "stock-clip" else shardkeep
+    return usual_step(model, model, optimizers, library.clip_grad_norm_)
 
 
 def await_standby():
@@ -141,12 +161,15 @@ def main():
     parser.add_argument("steps", type=int)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--waits", action="store_true", help="also ask the sidecar for its waits, each step")
+    parser.add_argument("--recipe", choices=["adamw", "muon", "stock-clip"], default="adamw")
     args = parser.parse_args()
+    if (args.recipe, args.precision) == ("muon", "fp32"):
+        orthogonalize_in_fp32()
     rank, end = int(os.environ["RANK"]), args.warmup + args.steps
 
     model, batches = load(args.model, end + MEMORY_STEPS, rank, int(os.environ["WORLD_SIZE"]), args.sequences)
     result = {"parameters": model.num_parameters()}
-    train = contenders[args.contender](model, dtypes[args.precision])
+    train = contenders[args.contender](model, dtypes[args.precision], args.recipe)
     if args.contender == "shardkeep":
         from shardkeep import resumable, stats
 

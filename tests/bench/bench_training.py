@@ -101,3 +101,26 @@ def variants(args):
         all(e <= limit for e in errors),
     )
     return table(["Variant", *FIGURES, "Loss drift"], rows), [target] if errors else []
+
+
+def muon(args):
+    theirs, ours = (Case(args.precisions[0], "default", name, recipe="muon") for name in ("ddp", "shardkeep"))
+    runs = interleave([theirs, ours], args)
+    rows = [[case.contender, f"{step_seconds(runs[case]):.2f}", str(peak_mib(runs[case]))] for case in runs]
+    speed_up = step_seconds(runs[theirs]) / step_seconds(runs[ours])
+    share, error = peak_mib(runs[ours]) / peak_mib(runs[theirs]), drift(runs[ours], runs[theirs][0].losses)
+    limit = 2 * MAX_DRIFT[ours.precision]
+    return table(["Muon and AdamW", "Step (s)", "Peak PSS (MiB)"], rows), [
+        Target("with Muon, faster than DDP", f"{speed_up:.2f}x", speed_up > 1),
+        Target("with Muon, less memory than DDP", f"{share:.2f}x", share < 1),
+        Target(f"with Muon, a loss within {limit} of DDP's", f"{error:.4f}", error <= limit),
+    ]
+
+
+def clipping(args):
+    ours, stock = (Case(args.precisions[0], "tuned", "shardkeep", recipe=r) for r in ("adamw", "stock-clip"))
+    seconds = {case: step_seconds(rounds) for case, rounds in interleave([ours, stock], args).items()}
+    rows = [["shardkeep's", f"{seconds[ours]:.2f}"], ["torch's", f"{seconds[stock]:.2f}"]]
+    ratio = seconds[stock] / seconds[ours]
+    target = Target("a step with torch's clip within 2% of one with ours", f"{ratio:.3f}x", ratio <= 1.02)
+    return table(["Clip", "Step (s)"], rows), [target]

@@ -4,6 +4,7 @@ import ast
 import re
 import shlex
 import subprocess
+import sys
 from importlib.metadata import metadata
 
 import pytest
@@ -41,6 +42,8 @@ def test_a_command_is_accepted(command, tmp_path):
             argv, folder = ["scripts/tool", "helm", "template", *arguments], ROOT
         case ["kubectl", *arguments]:
             argv, folder = ["scripts/tool", "kubectl", *arguments, "--help"], ROOT
+        case ["python", "dist/check.py", *arguments]:
+            argv, folder = [sys.executable, "tests/gpu/check.py", *arguments, "--help"], ROOT
         case ["pip", "install", package]:
             assert re.fullmatch(r"\.\[(\w+)]", package)[1] in metadata("shardkeep").get_all("Provides-Extra")
             return

@@ -35,6 +35,13 @@ def test_its_advice_makes_a_job_fit_which_then_takes_the_sizes_that_it_foretold(
     assert f"{choice}; for the next model" in sandbox.start("run", *settings, *python(LAYERS)).exits(0).stderr
 
 
+def test_it_counts_the_state_and_the_drafts_of_an_optimizer_that_the_trainers_run(sandbox):
+    planned = sandbox.start("plan", "--set=replicas=2", "--state-bytes=4", profile(sandbox)).exits(0).stdout
+    # Each rank has 4 Mi weights.
+    assert re.search(r"other state, and History +- +48Mi", planned)
+    assert "moments" not in planned
+
+
 def test_a_config_is_built_with_no_weights_and_its_tied_ones_count_once(sandbox):
     config = {"model_type": "gpt2", "n_embd": 12288, "n_layer": 12, "n_head": 96, "n_positions": 2048}
     (sandbox.folder / "config.json").write_text(json.dumps(config))

@@ -111,5 +111,8 @@ def test_one_from_the_middle_of_an_epoch_resumes_to_the_same_result(tmp_path, na
     """The first two have version 1 of the loop state. The last two were taken within an iteration."""
     folder = shutil.copytree(FIXTURES / name, tmp_path / "checkpoints")
     result = run(tmp_path, f"checkpoint.uri={folder}", WIDTH="4").says("resuming at step 8")
-    # Another processor may have made them.
-    torch.testing.assert_close(result.results, narrow.results, rtol=1e-3, atol=1e-4)
+    # Another processor may have made them. The bias before BatchNorm has only rounding noise for a gradient.
+    found, wanted = result.results, narrow.results
+    for model in (each["model"] for each in (*found, *wanted)):
+        del model["0.bias"], model["1.running_mean"]
+    torch.testing.assert_close(found, wanted, rtol=1e-3, atol=1e-4)

@@ -80,7 +80,8 @@ def watch(trainer, caller):
     def follow_the_stand_in():
         with contextlib.suppress(OSError):
             caller.recv(1)
-        os.kill(trainer, signal.SIGKILL)
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(trainer, signal.SIGKILL)
 
     threading.Thread(target=follow_the_stand_in).start()
     code = os.waitstatus_to_exitcode(os.waitpid(trainer, 0)[1])

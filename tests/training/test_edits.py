@@ -5,10 +5,11 @@ import copy
 import peft
 import pytest
 import torch
-from jobs import BF16, HYBRID, TWO, on
+import torch.distributed as dist
+from jobs import BF16, HYBRID, ON_DISK, THREE_OWNERS, TWO, on
 from torch import nn
 from torch.testing import assert_close
-from twins import WIDTH, Twins, adamw, batch, mlp, regress
+from twins import WIDTH, Twins, adamw, batch, join_group, mlp, regress
 
 import shardkeep
 
@@ -76,24 +77,48 @@ def test_lora_adapters_merge_and_unmerge(job):
     assert_close(twins.model.merge_and_unload().state_dict(), twins.plain.merge_and_unload().state_dict())
 
 
-@on(TWO, BF16)
-def test_a_sharded_average_follows_its_model_or_is_refused_where_it_would_round_away(job):
-    def update(average, model):
-        for ours, theirs in zip(average.parameters(), model.parameters(), strict=True):
-            ours.data.lerp_(theirs.data, 0.001)
+AVERAGES = {
+    "lerp": lambda ours, theirs: [a.lerp_(b, 0.001) for a, b in zip(ours, theirs, strict=True)],
+    "foreach": lambda ours, theirs: torch._foreach_lerp_(ours, theirs, 0.001),
+    "by-hand": lambda ours, theirs: [a.mul_(0.999).add_(b, alpha=0.001) for a, b in zip(ours, theirs, strict=True)],
+}
 
-    model = mlp(1)
+
+@on(TWO, BF16, THREE_OWNERS, HYBRID, ON_DISK)
+@pytest.mark.parametrize("how", AVERAGES)
+def test_an_average_follows_its_model_in_fp32(job, how):
+    torch.manual_seed(0)
+    model = mlp(6)
     optimizer = adamw(model)
+    average, unsharded, expected = (copy.deepcopy(model).requires_grad_(False) for _ in range(3))
     shardkeep.shard(model, optimizer)
-    average, expected = shardkeep.shard(copy.deepcopy(model)), copy.deepcopy(model)
-    for step in range(2):
+    shardkeep.shard(average)
+    for _ in range(3):
         regress(model)
         optimizer.step()
-        update(expected, copy.deepcopy(model))
-        if job is BF16 and step:
-            with pytest.raises(shardkeep.Error, match="would round away in bf16"):
-                update(average, model)
-        else:
-            update(average, model)
-    if job is TWO:
-        assert_close(average.state_dict(), expected.state_dict(), rtol=0, atol=0)
+        masters = copy.deepcopy(model)
+        with torch.no_grad():
+            AVERAGES[how]([*expected.parameters()], [*masters.parameters()])
+            AVERAGES[how]([*unsharded.parameters()], [*model.parameters()])
+            sent = shardkeep.stats()["sent_bytes"]
+            AVERAGES[how]([*average.parameters()], [*model.parameters()])
+        if how != "by-hand" and job is not THREE_OWNERS:
+            assert shardkeep.stats()["sent_bytes"] == sent
+        join_group()
+        dist.barrier()
+    assert_close(average.state_dict(), expected.state_dict(), rtol=0, atol=1e-7)
+    assert_close(unsharded.state_dict(), expected.state_dict(), rtol=0, atol=1e-5)
+    assert_close(average(inputs := batch()).float(), expected(inputs), rtol=0, atol=0.02)
+
+
+@on(THREE_OWNERS, TWO)
+def test_an_average_that_is_split_otherwise_and_larger_than_the_window(job):
+    def build(*sizes):
+        return nn.ParameterList([torch.arange(size).sin() + len(sizes) for size in sizes])
+
+    source, target = shardkeep.shard(build(100, 1_500_000)), shardkeep.shard(build(1_500_000, 7, 100))
+    expected = build(1_500_000, 7, 100)
+    with torch.no_grad():
+        for ours, theirs in ((target, source), (expected, build(100, 1_500_000))):
+            torch._foreach_lerp_([ours[0], ours[2]], [theirs[1], theirs[0]], 0.25)
+    assert_close(target.state_dict(), expected.state_dict())

@@ -7,7 +7,7 @@ import huggingface_hub
 import pytest
 import torch
 import transformers
-from jobs import ON_DISK, TWO, on
+from jobs import BF16, ON_DISK, TWO, on
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from torch import nn
@@ -157,6 +157,42 @@ def test_adapters_are_added_to_a_streamed_model_and_saved_alone(job, folder):
     loaded = PeftModel.from_pretrained(build("gpt2"), folder / "adapter")
     assert_close(loaded(TOKENS).logits, model(TOKENS).logits)
     assert not torch.equal(loaded(TOKENS).logits, build("gpt2")(TOKENS).logits)
+
+
+@on(BF16)
+def test_a_model_that_gets_its_optimizer_later_starts_from_exact_weights(job, folder):
+    plain = build("gpt2")
+    once(lambda: plain.save_pretrained(folder))
+    for model in shardkeep.shard(empty(build, "gpt2"), weights=folder), shardkeep.shard(build("gpt2")):
+        shardkeep.shard(model, torch.optim.AdamW(model.parameters()))
+        assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+
+@on(TWO)
+@pytest.mark.parametrize("has_optimizer", [True, False])
+@pytest.mark.parametrize(("name", "is_tied"), [("gpt2", True), ("gpt2", False), ("bert", True)])
+def test_a_streamed_model_is_given_new_tokens(job, folder, name, is_tied, has_optimizer):
+    def sgd(model):
+        return torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+
+    plain, source = build(name, tie_word_embeddings=is_tied), folder / f"{name}-{is_tied}"
+    once(lambda: plain.save_pretrained(source))
+    model = empty(build, name, tie_word_embeddings=is_tied)
+    shardkeep.shard(model, optimizer := sgd(model) if has_optimizer else None, weights=source)
+    for each in (plain, model):
+        torch.manual_seed(0)
+        each.resize_token_embeddings(70)
+    if not has_optimizer:
+        shardkeep.shard(model, optimizer := sgd(model))
+    assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    assert len(list(model.parameters())) == len(list(plain.parameters()))
+
+    for each, stepper in [(model, optimizer), (plain, sgd(plain))]:
+        each(TOKENS + 58, labels=TOKENS + 58).loss.backward()
+        stepper.step()
+    assert_close(model.state_dict(), plain.state_dict())
+    with pytest.raises(shardkeep.Error, match="in its old shape; resize the model before the first step"):
+        model.resize_token_embeddings(80)
 
 
 class Mixed(nn.Module):

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.nn.utils import prune
 from torch.utils.data import DataLoader
 
@@ -31,7 +32,7 @@ def torchs_names():
     objects = [torch, torch._C, torch.autograd, torch.autograd.Variable, torch.ops.aten.add.Tensor]
     objects += [layer, *_torch.forward_pre_hooks(layer), layer.bias, nn.GRU(1, 1), optimizer, scheduler]
     objects += [DataLoader([0]), iter(DataLoader([0])), dist.distributed_c10d, dist.ProcessGroup]
-    objects += [torch._C._distributed_c10d]
+    objects += [torch._C._distributed_c10d, DTensor]
     return {name for each in objects for name in dir(each)}
 
 

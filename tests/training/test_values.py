@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
-from twins import WIDTH, Twins, adamw, batch, join_group, mlp, regress
+from twins import WIDTH, Twins, adamw, batch, join_group, mlp, once, regress
 
 import shardkeep
 
@@ -68,12 +68,12 @@ def ernie():
 
 @on(BF16, FP16)
 @pytest.mark.parametrize("build", [t5, ernie])
-def test_what_from_pretrained_keeps_in_fp32_stays_so(job, build, tmp_path):
+def test_what_from_pretrained_keeps_in_fp32_stays_so(job, build, folder):
     pytest.importorskip("transformers", minversion="5.27")
     torch.manual_seed(0)
     model = build()
-    model.save_pretrained(tmp_path)
-    expected = dict(type(model).from_pretrained(tmp_path, dtype=DTYPES[job]).named_parameters())
+    once(lambda: model.save_pretrained(folder))
+    expected = dict(type(model).from_pretrained(folder, dtype=DTYPES[job]).named_parameters())
     shardkeep.shard(nn.ModuleList([model]), adamw(model))
     assert_close({name: p.detach().clone() for name, p in model.named_parameters()}, expected, rtol=0, atol=0)
 

@@ -691,6 +691,12 @@ spec:
             description: What the operator last saw.
             nullable: true
             properties:
+              bandwidth:
+                description: >-
+                  What each GPU received from other pods through NCCL, when the trainers last
+                  started.
+                nullable: true
+                type: string
               checkpoint:
                 description: The folder, in checkpoint.uri, that was last written or resumed from.
                 nullable: true

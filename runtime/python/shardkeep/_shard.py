@@ -130,10 +130,19 @@ def _hand_over(
     manifest = _manifest(layouts, trainable, kept) | {"moments": moments, "unsaved": unsaved}
     positions = session.client.register(json.dumps(manifest), watchdog.started())
     records = {}
-    for (name, tensor), position in zip(tensors.items(), positions, strict=True):
-        is_restored = life.registration.has_changed and name not in unsaved
-        facts = layouts[name], trainable[name], is_restored, tensor in dtypes, life
-        records[tensor] = stored = Stored(next(session.tensor_ids), call, name, *position, *facts)
+    for (name, tensor), (chunk, offset) in zip(tensors.items(), positions, strict=True):
+        records[tensor] = stored = Stored(
+            next(session.tensor_ids),
+            call,
+            name,
+            chunk,
+            offset,
+            layouts[name],
+            is_trained=trainable[name],
+            is_restored=life.registration.has_changed and name not in unsaved,
+            is_narrowed=tensor in dtypes,
+            lifetime=life,
+        )
         life.registration.tensors.append(stored.id)
     if needs_masters:
         memory.widen(stored for stored in records.values() if stored.is_narrowed)

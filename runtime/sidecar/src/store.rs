@@ -7,10 +7,11 @@ use std::sync::Arc;
 use shardkeep_core::{Buffer, Combine, Dtype, INDEX_BYTES, Region, Rows, Update, Use, Work};
 use shardkeep_device::{Array, Device, Download, cpu};
 
-use crate::offload::{Offloaded, Operands};
+use crate::offload::{self, Offloaded, Operands};
 
-/// Host memory through which bytes pass to and from a checkpoint. No manager has so many slabs.
+/// Host memory through which bytes pass, as to and from a checkpoint. No manager has so many slabs.
 const TRANSIT: Buffer = Buffer::Slab(usize::MAX);
+const TRANSIT_ELEMENTS: usize = 1 << 20;
 
 /// A kernel that treats each element alone, and so can run piece by piece.
 pub(crate) enum Operation {
@@ -53,12 +54,12 @@ impl<D: Device> Store<D> {
     }
 
     /// Does work that needs nothing but this rank's buffers, and returns what it measured.
-    pub fn run(&self, work: Work) -> io::Result<Vec<f64>> {
+    pub fn run(&mut self, work: Work) -> io::Result<Vec<f64>> {
         match work {
             Work::Measure(regions) => return self.measure(regions),
             Work::Take(rows) => self.take(&rows)?,
             Work::Put(rows) => self.put(&rows)?,
-            Work::Combine(combines) => _ = self.apply(combines.into_iter().map(Operation::Combine))?,
+            Work::Combine(combines) => self.combine(combines)?,
             Work::Update(updates) => _ = self.apply(updates.into_iter().map(Operation::Update))?,
             Work::Scale(regions) => {
                 self.apply(regions.into_iter().map(|(region, factor)| Operation::Scale(region, factor)))?;
@@ -150,6 +151,30 @@ impl<D: Device> Store<D> {
         }
         self.device.finish()?;
         Ok(measured)
+    }
+
+    /// The disk streams the same elements of one chunk together. Any other two of its regions meet in memory.
+    fn combine(&mut self, combines: Vec<Combine>) -> io::Result<()> {
+        let (apart, together): (Vec<_>, Vec<_>) =
+            combines.into_iter().partition(|Combine { target, source, .. }| {
+                self.is_on_disk(target) && self.is_on_disk(source) && !offload::are_aligned(target, source)
+            });
+        self.apply(together.into_iter().map(Operation::Combine))?;
+        for Combine { target, source, keep } in apart {
+            for start in (0..source.range.len()).step_by(TRANSIT_ELEMENTS) {
+                let piece = start..source.range.len().min(start + TRANSIT_ELEMENTS);
+                let transit = self.transit(source.dtype, piece.len())?;
+                let read =
+                    Combine { target: transit.clone(), source: source.slice(piece.clone()), keep: 0.0 };
+                self.apply([Operation::Combine(read)])?;
+                self.apply([Operation::Combine(Combine {
+                    target: target.slice(piece),
+                    source: transit,
+                    keep,
+                })])?;
+            }
+        }
+        Ok(())
     }
 
     fn measure(&self, regions: Vec<Region>) -> io::Result<Vec<f64>> {

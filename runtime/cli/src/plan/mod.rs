@@ -23,6 +23,9 @@ pub struct Args {
     /// The moments that the optimizer keeps: 2 for Adam and AdamW, 1 for SGD with momentum, else 0
     #[arg(long, value_name = "N", default_value_t = 2, value_parser = clap::value_parser!(u8).range(..=2))]
     moments: u8,
+    /// For any other optimizer, the bytes of state that it keeps for each weight: 4 for Muon and Lion
+    #[arg(long, value_name = "N", conflicts_with = "moments")]
+    state_bytes: Option<u8>,
     /// The memory of each GPU [default: no limit]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     gpu_memory: Option<usize>,
@@ -46,7 +49,8 @@ pub fn main(program: &[OsString], args: Args) -> Result<u8> {
         None => measured_bandwidth(&args.model)?,
     };
     let workload = Workload {
-        manifest: model.manifest(config.precision, args.moments.into()),
+        manifest: model.manifest(config.precision, args.state_bytes.map_or(args.moments.into(), |_| 0)),
+        state_bytes: args.state_bytes.map(usize::from),
         order: model.order,
         peer_copies: spec.policy().peer_copies as usize,
         links: Links {

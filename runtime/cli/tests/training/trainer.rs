@@ -90,7 +90,7 @@ impl<D: Device> Trainer<D> {
         };
         let manifest = Manifest {
             tensors: sizes().into_iter().enumerate().map(spec).collect(),
-                        moments: 1,
+            moments: 1,
             ..Manifest::default()
         };
         let Answer::Registered(positions) = self.client.meet(Call::Register(manifest), Vec::new()).unwrap()

@@ -118,7 +118,7 @@ impl Manager {
     }
 
     pub(super) fn end_iteration(&mut self) -> Result<(), Error> {
-        if self.commits.serial == 0 {
+        if self.commits.serial == 0 && self.progress.clock.step == 0 {
             return Err(Error::BadRequest("the end of an iteration that took no step"));
         }
         // The iteration has only repeated a step that came from a checkpoint. The next step will commit the rest.

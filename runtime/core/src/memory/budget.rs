@@ -22,7 +22,7 @@ const KINDS: [Buffer; 5] = [
 const NAMES: [&str; KINDS.len()] = [
     "master weights and moments",
     "working weights and gradients",
-    "History tables and custom optimizers' state",
+    "other state, and History",
     "IO pool, scratch and overhead",
     "cache and gradient buffers",
 ];

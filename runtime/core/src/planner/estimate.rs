@@ -2,13 +2,17 @@
 
 use super::replay::for_others;
 use super::{Choice, Links, Planner, StepTraffic, there_and_back};
-use crate::{Config, Dtype, Error, Field, Manifest, Placement, Role, TensorId, Tier};
+use crate::{Buffer, Config, Dtype, Error, Field, Manifest, Placement, Role, TensorId, TensorSpec, Tier};
+
+const FP32_BYTES: usize = Dtype::Fp32.bytes();
 
 /// What is known of a job besides its [`Config`].
 #[derive(Clone, Debug)]
 pub struct Workload {
     /// The model of one slice.
     pub manifest: Manifest,
+    /// If the trainers compute the steps: the bytes of state that their optimizer keeps for each weight.
+    pub state_bytes: Option<usize>,
     /// The order in which a step uses its tensors, if that is known.
     pub order: Option<Vec<TensorId>>,
     /// How many other pods keep a copy of each rank's state.
@@ -39,10 +43,16 @@ pub struct Estimate {
 impl Estimate {
     /// Fails if the model is past one of the runtime's limits.
     pub fn new(config: &Config, workload: &Workload) -> Result<Self, Error> {
-        let Workload { manifest, order, peer_copies, links } = workload;
+        let Workload { manifest, state_bytes, order, peer_copies, links } = workload;
         let (grid, guess) = (&config.grid, there_and_back(manifest));
         let nodes = Vec::from_iter(0..grid.world_size() / config.room.ranks);
-        let start = Planner::new(config.clone(), Placement::new(grid, &nodes, *peer_copies).parts(0).len());
+        let mut start =
+            Planner::new(config.clone(), Placement::new(grid, &nodes, *peer_copies).parts(0).len());
+        let members = grid.size(Role::Shard);
+        let computed = state_bytes.map_or(0, |_| busiest_share(manifest, members));
+        // Until a step commits, the new state and weights lie beside the old.
+        let blob_bytes = computed.saturating_mul(start.parts * (2 * state_bytes.unwrap_or(0) + FP32_BYTES));
+        start.budget.foreseen.add(Buffer::Blob(0), blob_bytes);
         let (planner, choice) = start.with(manifest)?;
         let order = order.as_ref().unwrap_or(&guess);
         let traffic = StepTraffic::replay(&planner, order);
@@ -60,14 +70,23 @@ impl Estimate {
             traffic,
             sent_bytes: traffic.sent_bytes(config)
                 + 2 * for_others(gradient_bytes, grid.size(Role::Replicate))
-                + (planner.parts - 1) * gradient_bytes,
-            disk_bytes: planner.disk_traffic(manifest, traffic),
+                + (planner.parts - 1) * gradient_bytes
+                // Weights and gradients go to the rank that computes, and weights come back.
+                + for_others(3 * FP32_BYTES * computed, members),
+            disk_bytes: planner.disk_traffic(manifest, traffic)
+                + usize::from(config.tier(Buffer::Blob(0)) == Tier::Disk) * blob_bytes,
             verdict: match config.room.holds(planner.needs()) {
                 true => Ok(planner.describe_needs()),
                 false => Err(planner.refusal(&[manifest])),
             },
         })
     }
+}
+
+/// The trained elements that one member computes a step for. It takes whole tensors.
+fn busiest_share(manifest: &Manifest, members: usize) -> usize {
+    let sizes = manifest.tensors.iter().filter(|tensor| tensor.trainable).filter_map(TensorSpec::elements);
+    sizes.clone().fold(0, usize::saturating_add).div_ceil(members).max(sizes.max().unwrap_or(0))
 }
 
 impl Planner {

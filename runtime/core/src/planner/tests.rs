@@ -26,8 +26,13 @@ fn on(ranks: usize) -> Config {
 }
 
 fn estimate(config: &Config, manifest: &Manifest) -> Estimate {
-    let workload =
-        Workload { manifest: manifest.clone(), order: None, peer_copies: 0, links: Links::usual(config) };
+    let workload = Workload {
+        manifest: manifest.clone(),
+        state_bytes: None,
+        order: None,
+        peer_copies: 0,
+        links: Links::usual(config),
+    };
     Estimate::new(config, &workload).unwrap()
 }
 
@@ -74,7 +79,8 @@ fn a_later_model_shares_the_blocks_of_the_first_unless_they_are_too_small() {
 #[test]
 fn instant_hops_call_for_smaller_chunks_than_the_job_would_take() {
     let links = Links { bytes_per_second: 1e9, latency_seconds: 0.0 };
-    let workload = Workload { manifest: gpt2(Dtype::Fp32), order: None, peer_copies: 0, links };
+    let workload =
+        Workload { manifest: gpt2(Dtype::Fp32), state_bytes: None, order: None, peer_copies: 0, links };
     let Estimate { choice, better_chunk_bytes, .. } = Estimate::new(&on(2), &workload).unwrap();
     assert!(better_chunk_bytes.unwrap() < choice.sizes.chunk_bytes);
 }

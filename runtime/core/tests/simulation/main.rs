@@ -188,7 +188,13 @@ fn the_planners_replay_counts_the_gathers_that_managers_make() {
     for blocks in [2, 3, 7, 12] {
         let config = Config { cache_bytes: Some(blocks * CHUNK_BYTES), ..smallest_cache(Grid::sharded(3)) };
         let Op::Register(manifest) = steady(config.clone(), 10, 0).programs[0].remove(0) else { panic!() };
-        let workload = Workload { manifest, order: None, peer_copies: 0, links: Links::usual(&config) };
+        let workload = Workload {
+            manifest,
+            state_bytes: None,
+            order: None,
+            peer_copies: 0,
+            links: Links::usual(&config),
+        };
         let Estimate { traffic, sent_bytes, .. } = Estimate::new(&config, &workload).unwrap();
         assert_eq!(
             per_step(&config, 10, |report| report.stats.collective_gathers as usize),

@@ -58,10 +58,12 @@ mod tests {
     #[test]
     fn an_auto_cache_comes_to_hold_every_weight_only_if_the_activations_leave_room() {
         for (activation_bytes, grows) in [(10_000_000_000, true), (74_000_000_000, false)] {
-            let mut model = LLAMA_1B;
-            model.activation_bytes = activation_bytes;
+            // A little too large for the cache that it starts with.
+            let mut model = LLAMA_8B;
+            (model.layers, model.activation_bytes) = (12, activation_bytes);
             for job in [job(model, 1, 16, 1), job(model, 2, 8, 0)] {
-                assert_eq!(run(&job).plan.contains("has since grown"), grows);
+                let plan = run(&job).plan;
+                assert_eq!(plan.contains("has since grown"), grows, "{plan}");
             }
         }
     }

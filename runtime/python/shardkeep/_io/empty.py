@@ -68,7 +68,7 @@ class _AsIfReal(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         device = self._device_of(args[0]) if args else None
-        if device and func == torch.Tensor.device.__get__:  # type: ignore[attr-defined]
+        if device and func == torch.Tensor.device.__get__:
             return device
         if device and name in _NEW_LIKE:
             kwargs = {**kwargs, "device": kwargs.get("device") or device}

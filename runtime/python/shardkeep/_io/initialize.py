@@ -33,7 +33,7 @@ def run(model: nn.Module, init: Rule | bool, new: list[ShardedParameter], empty:
     empty, unfinished = set(empty), {}
     with torch.no_grad():
         for index, (module, rule) in enumerate(_in_order(model, init, None)):
-            held = _torch.own_parameters(module)
+            held: dict[str, Any] = _torch.own_parameters(module)
             own = {name: p for name, p in held.items() if isinstance(p, ShardedParameter)}
             values = {p: nn.Parameter(_first_value(p, p in empty), p.requires_grad) for p in own.values()}
             with _holding([module], values):
@@ -124,7 +124,7 @@ def _make_buffers(model: nn.Module) -> set[torch.Tensor]:
 def _blank(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.is_floating_point() or tensor.is_complex():
         return tensor.fill_(torch.nan)
-    tensor.untyped_storage().fill_(_BLANK_BYTE)  # type: ignore[no-untyped-call]
+    tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).fill_(_BLANK_BYTE)
     return tensor
 
 

@@ -41,7 +41,8 @@ def draft(optimizer: Optimizer, stored: Stored, state: State) -> None:
 
     def describe(value: Any) -> Tag:
         # Such as GaLore's projector: an object that is no more than its attributes.
-        if type(value).__new__ is object.__new__ and hasattr(value, "__dict__"):
+        kind: Any = type(value)
+        if kind.__new__ is object.__new__ and hasattr(value, "__dict__"):
             attributes = _torch.tree_map_only(torch.Tensor, set_aside, vars(value))
             return Tag("object", [serialize.label_of(type(value)), attributes])
         raise Error(
@@ -87,7 +88,7 @@ def read(
 
     def revive(tag: Tag) -> Any:
         if tag.kind == "object":
-            value = object.__new__(_class_of(tag.body[0]))
+            value: Any = object.__new__(_class_of(tag.body[0]))
             vars(value).update(tag.body[1])
             return value
         index, dtype, shape, strides, was_on_gpu = tag.body

@@ -18,7 +18,7 @@ from . import blobs, stand_ins
 from .blobs import State
 
 
-def refuse_change(*_: Any) -> NoReturn:
+def refuse_change(*_: Any, **__: Any) -> NoReturn:
     raise Error(
         "the optimizer.state of a sharded parameter is in the sidecars, and cannot be changed there outside "
         "step(); change or reset it with load_state_dict() on every rank"

@@ -62,7 +62,7 @@ def seal(optimizer: Optimizer) -> None:
             if not isinstance(parameter, ShardedParameter):
                 continue
             # `get_state_dict` would take an optimizer with no entries through a step of its own.
-            state = optimizer.state[parameter]
+            state = optimizer.state.setdefault(parameter, {})
             if not group.get("momentum", True):
                 continue
             if parameter._stored.id in sealed or not state.keys().isdisjoint(names):

@@ -47,6 +47,7 @@ def copied(value: Any, swap: Swap) -> Any:
         return swap[id(value)]
     if type(value) is int and isinstance(swap.get(value), torch.Tensor):
         return id(swap[value])
+    new: Any
     if isinstance(value, dict | list):
         new = swap[id(value)] = copy.copy(value)
         new.clear()
@@ -93,7 +94,8 @@ def shared(optimizer: Optimizer, others: State) -> Shared:
 
 
 def update(optimizer: Optimizer, others: State, values: Shared) -> None:
-    places = {"attribute": vars(optimizer), "state": others, **dict(enumerate(optimizer.param_groups))}
+    places: dict[int | str, Any] = {"attribute": vars(optimizer), "state": others}
+    places.update(enumerate(optimizer.param_groups))
     for (place, name), value in values.items():
         places.get(place, {})[name] = value
 

@@ -35,6 +35,7 @@ def find(model: nn.Module, replicated: Replicated | None) -> dict[torch.Tensor, 
             found[parameter] = Sharing(
                 distributed.is_replica(parameter), parameter.device_mesh.size() == slices
             )
+    copies: dict[torch.Tensor, Sharing]
     if dtensors and replicated is None:
         # `parallelize_module` leaves the same copy of all other parameters on each rank of its mesh.
         mesh = max((parameter.device_mesh for parameter in dtensors), key=lambda mesh: mesh.size())
@@ -47,11 +48,12 @@ def find(model: nn.Module, replicated: Replicated | None) -> dict[torch.Tensor, 
 def _listed(model: nn.Module, replicated: Replicated) -> list[torch.Tensor]:
     known: dict[Any, Any] = dict(model.named_modules(remove_duplicate=False))
     known |= dict(model.named_parameters(remove_duplicate=False))
-    members, listed = set(map(id, known.values())), []
+    members = set(map(id, known.values()))
+    listed: list[Any] = []
     for item in [replicated] if isinstance(replicated, str | torch.Tensor | nn.Module) else replicated:
         part = known.get(item) if isinstance(item, str) else item
         if id(part) not in members:
             shown = repr(item) if isinstance(item, str) else f"a {type(item).__name__}"
             raise Error(f"replicated= has {shown}, which is no parameter or module of the model")
         listed += [*part.parameters()] if isinstance(part, nn.Module) else [part]
-    return listed  # type: ignore[return-value]
+    return listed

@@ -47,7 +47,8 @@ class Weight(views.View):
     @property
     def data(self) -> torch.Tensor:
         # Unlike `detach()`, it has a version of its own, so autograd does not notice an edit through it.
-        return _alias(self)
+        alias: Weight = _alias(self)
+        return alias
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:

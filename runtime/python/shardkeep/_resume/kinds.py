@@ -146,6 +146,7 @@ def is_plain_class(kind: type) -> bool:
 def attributes(value: Any) -> dict[str, Any]:
     """The state of a value of the kind `OBJECT`."""
     kind: type = type(value)
+    slots = _slots(kind)
     if kind is types.FunctionType:
         found = dict(vars(value))
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
@@ -160,7 +161,7 @@ def attributes(value: Any) -> dict[str, Any]:
         own = ((name, item) for name, item in vars(value).items() if not name.startswith(("__", "_abc_")))
         return {name: item for name, item in own if not hasattr(type(item), "__get__")}
     found = dict(getattr(value, "__dict__", {}))
-    for name in _slots(kind):
+    for name in slots:
         found |= {name: getattr(value, name)} if hasattr(value, name) else {}
     if issubclass(kind, _DATA) and not is_plain_class(kind):
         is_wanted = is_own(kind) and not issubclass(kind, data.DataLoader)

@@ -74,8 +74,9 @@ def restore_buffers(model: Model, tensors: dict[str, torch.Tensor]) -> None:
                 _torch.own_buffers(owner)[name] = saved.to(device(), copy=True)
             # An expanded buffer cannot be written to, and is almost always equal already.
             elif not torch.equal(buffer, saved := saved.to(buffer)):
+                # Unseen by autograd, since an iteration that is run again may have saved it for backward.
                 with torch.inference_mode(buffer.is_inference()):
-                    buffer.detach().copy_(saved)
+                    buffer.data.copy_(saved)
 
 
 def groups() -> dict[str, list[dict[str, Any]]]:

@@ -24,7 +24,7 @@ use shardkeep_device::{Array, Device};
 use shardkeep_protocol::Recorder;
 
 use self::disk::Disk;
-pub(crate) use self::plan::Operands;
+pub(crate) use self::plan::{Operands, are_aligned};
 use self::pool::Pool;
 use self::ring::Ring;
 

@@ -87,6 +87,11 @@ const fn page_bytes(dtype: Dtype) -> usize {
     PAGE_ELEMENTS * dtype.bytes()
 }
 
+/// Whether they are the same elements of one chunk or table, as the operands of an operation must be.
+pub(crate) fn are_aligned(one: &Region, other: &Region) -> bool {
+    subject(one.buffer) == subject(other.buffer) && one.range == other.range
+}
+
 /// One name for all fields of a chunk.
 fn subject(buffer: Buffer) -> Buffer {
     match buffer {
