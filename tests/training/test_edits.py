@@ -87,6 +87,7 @@ AVERAGES = {
 @on(TWO, BF16, THREE_OWNERS, HYBRID, ON_DISK)
 @pytest.mark.parametrize("how", AVERAGES)
 def test_an_average_follows_its_model_in_fp32(job, how):
+    join_group()
     torch.manual_seed(0)
     model = mlp(6)
     optimizer = adamw(model)
@@ -100,11 +101,12 @@ def test_an_average_follows_its_model_in_fp32(job, how):
         with torch.no_grad():
             AVERAGES[how]([*expected.parameters()], [*masters.parameters()])
             AVERAGES[how]([*unsharded.parameters()], [*model.parameters()])
+            # The sidecars also send what other ranks read.
+            dist.barrier()
             sent = shardkeep.stats()["sent_bytes"]
             AVERAGES[how]([*average.parameters()], [*model.parameters()])
         if how != "by-hand" and job is not THREE_OWNERS:
             assert shardkeep.stats()["sent_bytes"] == sent
-        join_group()
         dist.barrier()
     assert_close(average.state_dict(), expected.state_dict(), rtol=0, atol=1e-7)
     assert_close(unsharded.state_dict(), expected.state_dict(), rtol=0, atol=1e-5)

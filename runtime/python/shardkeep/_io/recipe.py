@@ -58,7 +58,8 @@ def describe(model: nn.Module, number: int) -> dict[str, Any]:
 
 
 def _can_export(entry: Any) -> bool:
-    return isinstance(entry, ShardedParameter) and (entry.is_contiguous() or not entry._stored.is_raw)
+    is_stored = isinstance(entry, ShardedParameter) and safetensors.can_hold(entry)
+    return is_stored and (entry.is_contiguous() or not entry._stored.is_raw)
 
 
 def _describe_file(path: str, sources: _Sources, buffers: dict[int, str]) -> dict[str, Any]:

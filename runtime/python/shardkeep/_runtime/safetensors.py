@@ -56,8 +56,12 @@ def _read(path: Path, dtype: torch.dtype, shape: list[int], start: int, device: 
     return tensor
 
 
+def can_hold(value: Any) -> bool:
+    return getattr(value, "dtype", None) in _DTYPE_NAMES
+
+
 def dtype_name(name: str, value: Any) -> str:
-    if getattr(value, "dtype", None) not in _DTYPE_NAMES:
+    if not can_hold(value):
         raise Error(f"safetensors cannot hold {name}; use torch.save(model.state_dict(), ...) instead")
     return _DTYPE_NAMES[value.dtype]
 
