@@ -62,7 +62,7 @@ test: setup ## run every test, those on a real cluster included
 test-cluster: image ## only the tests on a real cluster
 	$(BIN)/pytest tests/e2e
 
-test-local: setup test-cuda ## all the others
+test-local: setup target/torchao test-cuda ## all the others
 	cargo test --workspace
 	$(BIN)/pytest --ignore=tests/e2e
 
@@ -108,9 +108,10 @@ $(BIN)/python: | $(UV)
 	"$(UV)" pip install --compile-bytecode --python $(BIN)/python --group $*
 	@touch $@
 
-# Apart from .venv, where PyTorch might find this old NVRTC. Old PTX runs on more drivers.
-target/cuda-tools: pyproject.toml | $(BIN)/python $(UV)
-	"$(UV)" pip install --quiet --python $(BIN)/python --target $@ --group cuda-tools
+# Apart from .venv, where transformers would import torchao in every job, and PyTorch might find this old NVRTC.
+# Old PTX runs on more drivers.
+target/cuda-tools target/torchao: target/%: pyproject.toml | $(BIN)/python $(UV)
+	"$(UV)" pip install --quiet --python $(BIN)/python --target $@ --no-deps --group $*
 	@touch $@
 
 # The real headers come with PyTorch's wheels.

@@ -82,6 +82,11 @@ def test_models_that_take_turns_with_no_step_reuse_one_models_memory(job):
 
 
 def calls_in_a_step(twins):
+    """The least of three, since Python may run a finalizer in any of them."""
+    return min(count_calls(twins) for _ in range(3))
+
+
+def count_calls(twins):
     def count(frame, event, argument):
         nonlocal calls
         calls += event == "call"

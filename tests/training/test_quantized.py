@@ -1,6 +1,7 @@
 """Frozen weights that are integers, or that a library has quantized."""
 
 import copy
+from pathlib import Path
 
 import peft
 import pytest
@@ -13,6 +14,7 @@ from twins import WIDTH, Twins, once, settled_stats
 
 import shardkeep
 
+TORCHAO = Path(__file__).parents[2] / "target/torchao"
 TOKENS = torch.arange(24).view(2, 12)
 CONFIGS = {
     "4-bit": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},
@@ -86,8 +88,10 @@ def test_qlora_matches_with_a_share_of_the_base_on_each_rank(job, folder, bits):
 
 
 @on(TWO)
+@pytest.mark.skipif(not TORCHAO.exists(), reason="`make test` installs torchao")
 @pytest.mark.skipif(torch.__version__ < (2, 11), reason="torchao needs a newer PyTorch")
-def test_the_tensors_inside_a_subclass_of_torchao_are_sharded(job):
+def test_the_tensors_inside_a_subclass_of_torchao_are_sharded(job, monkeypatch):
+    monkeypatch.syspath_prepend(TORCHAO)
     from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
     def build():

@@ -89,12 +89,13 @@ def assert_alike(ours, stock):
 @pytest.mark.parametrize("optim", ["adafactor", "adamw_bnb_8bit", "schedule_free_adamw"])
 def test_another_optimizer_trains_and_resumes_as_in_the_stock_trainer(job, folder, optim):
     options = {"optim": optim, "max_steps": 3, "save_steps": 2, "eval_strategy": "steps", "eval_steps": 2}
-    stock = make(folder / optim / "stock", llama, transformers.Trainer, use_cpu=True, **options)
-    stock.train()
-    for checkpoint in (None, folder / optim / "checkpoint-2"):
-        ours = make(folder / optim, **options)
-        ours.train(checkpoint and str(checkpoint))
-        assert_close(ours.model.state_dict(), stock.model.state_dict(), rtol=1e-3, atol=1e-4)
+    for checkpoint in (None, "checkpoint-2"):
+        trainers = []
+        for name, kind in (("ours", Trainer), ("stock", transformers.Trainer)):
+            trainers.append(make(folder / optim / name, llama, kind, use_cpu=True, **options))
+            trainers[-1].train(checkpoint and str(folder / optim / name / checkpoint))
+            dist.barrier()
+        assert_close(*(trainer.model.state_dict() for trainer in trainers), rtol=1e-3, atol=1e-4)
 
 
 @on(TWO)

@@ -109,7 +109,9 @@ class Twins:
 
 def settled_stats():
     """The counters, once the sidecars have freed every model that is garbage. Every rank must call it."""
-    gc.collect()
+    # What a weak dictionary lets go of in one pass is collected in the next.
+    while gc.collect():
+        pass
     model, optimizer = _smallest()
     optimizer.step()
     model.state_dict()
