@@ -33,6 +33,8 @@ model = nn.Sequential(
     nn.Linear(8, width), nn.BatchNorm1d(width), nn.Dropout(0.3), nn.Linear(width, 40), nn.Linear(40, 1)
 )
 model[3].bias.requires_grad_(False)
+if "CODES" in os.environ:
+    model.codes = nn.Parameter(torch.arange(100), requires_grad=False)
 pretrained = {name: value.clone() for name, value in model.state_dict().items()}
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
 scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.8)

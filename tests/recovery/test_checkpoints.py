@@ -101,6 +101,13 @@ def test_format_1_still_resumes(tmp_path):
     assert result["history"][:, 0].tolist() == wanted["history"]
 
 
+def test_integer_weights_that_an_earlier_release_left_out_come_from_the_script(tmp_path):
+    folder = shutil.copytree(FIXTURES / "format-1-mid-epoch", tmp_path / "checkpoints")
+    faults = [[10, "step", 0, "kill"]]
+    result = run(tmp_path, f"checkpoint.uri={folder}", faults=faults, WIDTH="4", CODES="").says("at step 8")
+    assert [each["model"]["codes"].tolist() for each in result.results] == [list(range(100))] * 2
+
+
 @pytest.fixture(scope="module")
 def narrow(tmp_path_factory):
     return run(tmp_path_factory.mktemp("narrow"), WIDTH="4")

@@ -1,5 +1,6 @@
 """The rank grid."""
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -35,8 +36,7 @@ def test_state_is_split_along_the_shard_axis_only(job):
     before = settled_stats()["state_bytes"]
     Twins(lambda: nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(48)))).train(steps=1)
     share = (shardkeep.stats()["state_bytes"] - before) / (48 * WIDTH * WIDTH * 16)
-    # Owners are balanced over all the models of this process.
-    assert abs(share - 1 / shards) <= (0.17 if job is THREE_OWNERS else 0)
+    assert share == pytest.approx(1 / shards)
 
 
 class SumSlices(torch.autograd.Function):

@@ -215,16 +215,17 @@ impl Packing {
         Ok(self.chunks.len() - 1)
     }
 
-    /// Gives each chunk, largest first, to the member that owns the least.
+    /// Gives each chunk, largest first, to the member that owns the least of its model. Earlier models only break
+    /// ties, since they may have been deleted.
     fn assign_owners(&mut self, first: ChunkId) {
         let mut chunks: Vec<_> = self.chunks[first..].iter_mut().collect();
         chunks.sort_by_key(|chunk| std::cmp::Reverse(chunk.bytes()));
+        let mut loads = vec![0; self.owned_bytes.len()];
         for chunk in chunks {
-            if let Some((member, owned)) =
-                self.owned_bytes.iter_mut().enumerate().min_by_key(|(_, owned)| **owned)
-            {
-                *owned += chunk.bytes();
-                chunk.owner = Some(member);
+            chunk.owner = (0..loads.len()).min_by_key(|&member| (loads[member], self.owned_bytes[member]));
+            if let Some(member) = chunk.owner {
+                loads[member] += chunk.bytes();
+                self.owned_bytes[member] += chunk.bytes();
             }
         }
     }

@@ -152,7 +152,7 @@ proptest! {
         row_len in prop_oneof![1..40usize, 2000..5000usize],
         batches in vec((any::<bool>(), vec(any::<u16>(), 0..8)), 1..6),
     ) {
-        let results = [store(None), store(Some(path.offloaded()))].map(|store| {
+        let results = [store(None), store(Some(path.offloaded()))].map(|mut store| {
             let (table, mut seen) = (state().last().unwrap(), Vec::new());
             for (puts, rows) in &batches {
                 let index = rows.iter().flat_map(|&row| ((usize::from(row) % (ELEMENTS / row_len)) as u64).to_ne_bytes());
@@ -232,11 +232,27 @@ fn a_short_read_is_an_error() {
 
 #[test]
 fn a_row_past_the_end_is_an_error() {
-    let store = store(Some(Path(1, true, true).offloaded()));
+    let mut store = store(Some(Path(1, true, true).offloaded()));
     for row in [ELEMENTS as u64 / 4, u64::MAX] {
         let (index, values) = (fill(&store, INDEX, &row.to_ne_bytes()), fill(&store, COPY, &[0; 8]));
         assert!(
             store.run(Work::Put(Rows { table: state().last().unwrap(), row_len: 4, index, values })).is_err()
         );
     }
+}
+
+#[test]
+fn any_two_regions_of_the_disk_combine_as_they_do_in_memory() {
+    let seed = Region { buffer: SEED, dtype: Dtype::Fp32, range: 0..ELEMENTS };
+    let results = [store(None), store(Some(Path(2, false, false).offloaded()))].map(|mut store| {
+        for (target, source, keep) in [
+            (field(0, 2, 0..ELEMENTS), seed.clone(), 0.0),
+            (field(1, 3, 100..30_100), field(0, 2, 5000..35_000), 0.0),
+            (field(1, 0, 0..9000), field(1, 3, 4000..13_000), 0.5),
+        ] {
+            store.run(Work::Combine(vec![Combine { target, source, keep }])).unwrap();
+        }
+        state().map(|region| bits(&store, region)).collect::<Vec<_>>()
+    });
+    assert!(results[0] == results[1]);
 }
