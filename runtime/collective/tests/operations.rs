@@ -183,11 +183,12 @@ fn a_peer_that_never_comes_ends_at_the_deadline() {
     let errors = on_ranks(|rank, host| {
         let (mut gpu, gather) = (Gpu::new(rank, host), operation(Pattern::Gather, rank, None, Dtype::Fp32));
         gpu.attach_trainer(Duration::from_millis(50));
-        // The first member relays the id, and the others take it for a group that never forms.
-        let ranks = if rank == 0 { vec![0, 1, 2] } else { vec![0, 1, 2, 3, 4, 5] };
+        // The last member takes the id for a larger group, so neither ever forms.
+        let ranks = if rank < 2 { vec![0, 1, 2] } else { vec![0, 1, 2, 3] };
         let error = gpu.run(CollectiveOp { ranks: ranks.into(), ..gather }).unwrap_err();
         all_done.wait();
         error.to_string()
     });
-    assert!(errors[1].contains("has not ended after 50ms"), "{errors:?}");
+    // The first to give up ends the wait of the others.
+    assert!(errors.iter().any(|error| error.contains("has not ended after 50ms")), "{errors:?}");
 }
