@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from devtools.shell import wait_until
 
 
 @pytest.fixture
@@ -12,6 +13,13 @@ def advertised_gpus(namespace):
     patch = json.dumps({"status": {"capacity": {"nvidia.com/gpu": "2"}}})
     for node in nodes:
         namespace.kubectl("patch", "node", node, "--subresource=status", "--type=merge", "--patch", patch)
+    # The scheduler goes by what each kubelet then reports.
+    wait_until(
+        "the GPUs",
+        lambda: all(
+            "nvidia.com/gpu" in node["status"]["allocatable"] for node in namespace.get("nodes")["items"]
+        ),
+    )
 
 
 @pytest.mark.usefixtures("advertised_gpus")

@@ -80,7 +80,9 @@ def test_lora_adapters_merge_and_unmerge(job):
 AVERAGES = {
     "lerp": lambda ours, theirs: [a.lerp_(b, 0.001) for a, b in zip(ours, theirs, strict=True)],
     "foreach": lambda ours, theirs: torch._foreach_lerp_(ours, theirs, 0.001),
-    "by-hand": lambda ours, theirs: [a.mul_(0.999).add_(b, alpha=0.001) for a, b in zip(ours, theirs, strict=True)],
+    "by-hand": lambda ours, theirs: [
+        a.mul_(0.999).add_(b, alpha=0.001) for a, b in zip(ours, theirs, strict=True)
+    ],
 }
 
 

@@ -62,7 +62,9 @@ def test_what_the_function_leaves_out_gets_its_default(job):
 
 
 @on(TWO)
-@pytest.mark.parametrize("context", [shardkeep.empty_weights, lambda: torch.device("meta")], ids=["ours", "meta"])
+@pytest.mark.parametrize(
+    "context", [shardkeep.empty_weights, lambda: torch.device("meta")], ids=["ours", "meta"]
+)
 @pytest.mark.parametrize("kind", [transformers.GPT2LMHeadModel, transformers.LlamaForCausalLM])
 def test_a_transformers_model_uses_its_own_rule(job, kind, context):
     config = kind.config_class(vocab_size=64, hidden_size=32, num_hidden_layers=2, num_attention_heads=2)

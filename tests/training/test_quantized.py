@@ -32,7 +32,11 @@ def test_tensors_of_any_type_keep_their_bits_and_can_be_loaded_and_edited(job):
         generator = torch.Generator().manual_seed(seed)
         data = torch.randint(256, (9, 8 * 131), generator=generator, dtype=torch.uint8)
         values = {"odd": data[:, :71].clone(), "turned": data.t(), "long": data.view(torch.int64).clone()}
-        values |= {"flags": data > 9, "fp8": data.view(torch.float8_e4m3fn).clone(), "count": torch.tensor(seed)}
+        values |= {
+            "flags": data > 9,
+            "fp8": data.view(torch.float8_e4m3fn).clone(),
+            "count": torch.tensor(seed),
+        }
         return nn.ParameterDict({name: frozen(value) for name, value in values.items()})
 
     def bits(state):

@@ -29,11 +29,15 @@ def block():
 
 
 def split(model, axis="model"):
-    return parallelize_module(model, shardkeep.device_mesh()[axis], {"1": ColwiseParallel(), "3": RowwiseParallel()})
+    return parallelize_module(
+        model, shardkeep.device_mesh()[axis], {"1": ColwiseParallel(), "3": RowwiseParallel()}
+    )
 
 
 def whole(state):
-    return {name: value.full_tensor() if isinstance(value, DTensor) else value for name, value in state.items()}
+    return {
+        name: value.full_tensor() if isinstance(value, DTensor) else value for name, value in state.items()
+    }
 
 
 def loss(model, rank, step):
@@ -72,7 +76,9 @@ def test_parallelize_module_equals_the_unsplit_model_and_saves_whole(job, folder
     dcp.save(dict(zip("mo", get_state_dict(model, optimizers[0]), strict=True)), checkpoint_id=folder / "dcp")
     model = split(block())
     shardkeep.shard(model, optimizer := adamw(model))
-    dcp.load(state := dict(zip("mo", get_state_dict(model, optimizer), strict=True)), checkpoint_id=folder / "dcp")
+    dcp.load(
+        state := dict(zip("mo", get_state_dict(model, optimizer), strict=True)), checkpoint_id=folder / "dcp"
+    )
     set_state_dict(model, optimizer, model_state_dict=state["m"], optim_state_dict=state["o"])
     train(model, optimizer, plain, optimizers[1], steps=1)
 
@@ -126,7 +132,9 @@ def test_replicated_parameters_of_hand_written_slices_count_once(job):
     index = shardkeep.device_mesh().get_local_rank("model")
     for replicated in (["shared"], lambda model: [model["shared"]]):
         model = nn.ParameterDict({"own": torch.zeros(1), "shared": torch.zeros(1)})
-        shardkeep.shard(model, adamw(model), replicated=replicated(model) if callable(replicated) else replicated)
+        shardkeep.shard(
+            model, adamw(model), replicated=replicated(model) if callable(replicated) else replicated
+        )
         (model["own"] * (3, 4)[index] + model["shared"] * 12).backward()
         assert shardkeep.clip_grad_norm_(model.parameters(), 1) == pytest.approx(13)
     with pytest.raises(shardkeep.Error, match="replicated= has 'typo', which is no parameter"):

@@ -198,10 +198,6 @@ pub mod reason {
     pub const TRAINER_FAILED: &str = "TrainerFailed";
     /// Ranks disagree on when or how to step.
     pub const UNEVEN_STEPS: &str = "UnevenSteps";
-    /// A long run of steps, or every step, was skipped because a gradient was not finite.
-    pub const NOT_FINITE: &str = "NotFinite";
-    /// A restarted script uses a trained model that it had deleted before the restart.
-    pub const MODEL_DELETED: &str = "ModelDeleted";
     /// Ranks built different models.
     pub const MODEL_MISMATCH: &str = "ModelMismatch";
     /// The model needs more memory or disk than a sidecar has.
@@ -218,8 +214,6 @@ pub mod reason {
     pub const NEVER_SHARDED: &str = "NeverSharded";
     /// The store cannot be written, or the checkpoint to resume from cannot be read.
     pub const CHECKPOINT_FAILED: &str = "CheckpointFailed";
-    /// A restarted script cannot go on exactly.
-    pub const CANNOT_RESUME: &str = "CannotResume";
     /// Some of the state is gone, and neither a copy nor a checkpoint has it.
     pub const STATE_LOST: &str = "StateLost";
     /// A sidecar cannot go on: it is out of memory, its disk has failed, or a peer broke the protocol.

@@ -52,13 +52,6 @@ pub struct Export {
     rights: Rights,
 }
 
-impl Export {
-    /// The same buffer, for a trainer that is only to read it.
-    pub fn read_only(self) -> Self {
-        Self { rights: Rights::Read, ..self }
-    }
-}
-
 /// Maps what one sidecar exports. Buffers with the same pages and rights share a mapping.
 #[derive(Debug)]
 pub struct Importer {

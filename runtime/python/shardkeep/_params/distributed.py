@@ -53,13 +53,6 @@ class ShardedDTensor(ShardedParameter, DTensor):
     def _plain(self) -> torch.Tensor:
         return nn.Parameter(self._public(self._original()), self.requires_grad or self._awaits_optimizer)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        memo[id(self)] = plain = self._plain()
-        return plain
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._plain().__reduce_ex__(protocol)
-
 
 def _placed(like: DTensor, own: torch.Tensor) -> DTensor:
     mesh, placements = like.device_mesh, like.placements

@@ -99,23 +99,8 @@ class Gradient(views.View):
     def data(self, value: torch.Tensor) -> None:
         self.parameter.grad = value
 
-    def numpy(self, *, force: bool = False) -> Any:
-        array = self.clone().numpy(force=force)
-        # It is a copy, so a write to it would be lost.
-        array.flags.writeable = False
-        return array
-
-    def tolist(self) -> Any:
-        return self.clone().tolist()
-
     def __format__(self, spec: str) -> str:
         return format(self.clone(), spec) if spec else repr(self)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        return self.clone()
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.clone().__reduce_ex__(protocol)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Gradient({self._stored.name}, shape={tuple(self.shape)})"

@@ -177,10 +177,6 @@ class ShardedParameter(views.View, _torch.CountsAsParameter):
         """This slice's part of a value that has the parameter's shape."""
         return value
 
-    def _plain(self) -> torch.Tensor:
-        """The parameter as it would be without `shard`."""
-        raise NotImplementedError
-
     def _original(self) -> torch.Tensor:
         """A copy of this slice's part, in the type that it had before `shard`."""
         return memory.read(self._stored, self._original_dtype)[0].to(device())

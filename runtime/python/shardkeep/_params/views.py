@@ -21,6 +21,29 @@ class View(_torch.Wrapper):
     _layout: torch.Tensor
     """A meta tensor that says which elements these are."""
 
+    def _copy(self) -> torch.Tensor:
+        return self.detach().clone()
+
+    def _plain(self) -> torch.Tensor:
+        """What it would be without `shard`."""
+        return self._copy()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self._copy().numpy(force=force)
+        # It is a copy, so a write to it would be lost.
+        array.flags.writeable = False
+        return array
+
+    def tolist(self) -> Any:
+        return self._copy().tolist()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        memo[id(self)] = plain = self._plain()
+        return plain
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._plain().__reduce_ex__(protocol)
+
 
 V = TypeVar("V", bound=View)
 

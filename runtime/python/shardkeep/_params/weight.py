@@ -63,39 +63,17 @@ class Weight(views.View):
     def _is_whole(self) -> bool:
         return self._is_like(self._stored.layout)
 
-    def _copy(self) -> torch.Tensor:
-        return self.detach().clone()
-
     def data_ptr(self) -> NoReturn:
         raise Error(f"{self._stored.name} is sharded and has no address; get one with shardkeep.gathered()")
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> NoReturn:
         self.data_ptr()
 
-    def numpy(self, *, force: bool = False) -> Any:
-        array = self._copy().numpy(force=force)
-        # It is a copy, so a write to it would be lost.
-        array.flags.writeable = False
-        return array
-
-    def tolist(self) -> Any:
-        return self._copy().tolist()
-
     def __format__(self, spec: str) -> str:
         return format(self._copy(), spec)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"{type(self).__name__}({self._stored.name}, shape={tuple(self.shape)}, dtype={self.dtype})"
-
-    def _plain(self) -> torch.Tensor:
-        return self._copy()
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        memo[id(self)] = plain = self._plain()
-        return plain
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._plain().__reduce_ex__(protocol)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
