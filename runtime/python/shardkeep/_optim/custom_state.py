@@ -29,7 +29,7 @@ class _Copy(dict[Any, Any]):
     """The state of one parameter."""
 
     __setitem__ = __delitem__ = __ior__ = refuse_change
-    clear = pop = popitem = setdefault = update = refuse_change  # type: ignore[assignment]
+    clear = pop = popitem = setdefault = update = refuse_change
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return dict, (dict(self),)
