@@ -1,4 +1,4 @@
-"""The one owner of all that shardkeep remembers in a trainer. No other module has mutable globals."""
+"""The one owner of all that shardkeep remembers in a trainer. Other modules keep only caches."""
 
 import atexit
 import functools

@@ -12,6 +12,7 @@ from .._native import Error
 from .._params import lost_writes
 from .._params.gradients import ShardedParameter
 from .._runtime import memory
+from .._runtime.device import device
 from .._runtime.watchdog import started
 from .._session import session
 from . import blobs, stand_ins
@@ -95,7 +96,7 @@ class StateView(MutableMapping[Any, Any]):
             lost_writes.forget(stored, (session.optimizers[optimizer], 0))
         written = [p for p in given if memory.begin_write(p._stored)]
         for parameter in written if session.identity.data_rank == 0 else ():
-            blobs.draft(optimizer, parameter._stored, state.get(parameter, {}))
+            blobs.draft(optimizer, parameter._stored, _with_scalars_placed(state.get(parameter, {})))
         if written:
             session.client.install(started())
         self.others = {key: value for key, value in state.items() if not isinstance(key, ShardedParameter)}
@@ -115,6 +116,14 @@ class StateView(MutableMapping[Any, Any]):
             attributes = stand_ins.copied(attributes, back)
         vars(optimizer).update(attributes)
         self.take(state, replaces=True)
+
+
+def _with_scalars_placed(state: State) -> State:
+    """A stored scalar stays where it was. PyTorch's own load leaves only the count of steps on the host."""
+    return {
+        key: value.to(device()) if torch.is_tensor(value) and not value.ndim and key != "step" else value
+        for key, value in state.items()
+    }
 
 
 def make_plain(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:

@@ -73,7 +73,7 @@ def _check(name: str, parameter: torch.Tensor) -> None:
             if session.has_sidecar
             else "without `shardkeep run` it must be on"
         )
-        raise Error(f"{name} is on {parameter.device}, but {fix} {device()}")
+        raise Error(f"{name} is on {parameter.device}, but {fix} {device()}; use .to(shardkeep.device())")
     if parameter.requires_grad and parameter.dtype not in DTYPE_NAMES:
         raise Error(f"{name} is {parameter.dtype}, which cannot be trained; use float32, bfloat16 or float16")
     if parameter.grad is not None:

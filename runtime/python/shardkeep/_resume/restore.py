@@ -13,6 +13,7 @@ from torch import nn
 
 from .. import _torch
 from .._params.gradients import ShardedParameter
+from .._runtime.device import HOST, device
 from .._session import session
 from . import kinds, rng, samples, serialize, snapshot, stateful
 from .cursor import Cursor, Position, attach, cursor_of
@@ -222,6 +223,8 @@ class Restore:
             return self.make_object(node.label)
         if node.kind in _CONTAINERS:
             return self.make_container(node, current)
+        if node.label == serialize.label_of(torch.Generator):
+            return torch.Generator(device() if node.traits.get("is_on_gpu") else HOST)
         others = (entry.get() for entry in self.known.values())
         model = next((other for other in others if serialize.label_of(type(other)) == node.label), None)
         return copy.deepcopy(model) if isinstance(model, nn.Module) or rng.is_generator(model) else _ABSENT

@@ -20,7 +20,8 @@ def capture() -> dict[str, Any]:
     states = {"python": (version, array.array("I", words).tobytes(), gauss), "torch": torch.get_rng_state()}
     if numpy := sys.modules.get("numpy.random"):
         states["numpy"] = numpy.get_state(legacy=False)
-    if device().type == "cuda":
+    # A loader's forked worker cannot use the GPU.
+    if device().type == "cuda" and torch.cuda.is_initialized():
         states["cuda"] = torch.cuda.get_rng_state(device())
     return states
 

@@ -9,6 +9,7 @@ import torch
 
 from .. import _torch
 from .._runtime import safetensors
+from .._runtime.device import on_host
 from . import serialize
 
 SMALL_BYTES = 64 << 10
@@ -39,12 +40,22 @@ def _first_numbers(item: Any) -> Iterator[Any]:
 
 def checksum(value: Any) -> int:
     """Of a tensor or an array: all of a small one, and a grid of elements in a large one."""
+    sample = _sample(value)
+    return zlib.crc32(safetensors.to_bytes(sample) if isinstance(value, torch.Tensor) else sample.tobytes())
+
+
+def checksums(tensors: list[torch.Tensor]) -> list[int]:
+    """`checksum` of each, with one wait for the GPU."""
+    return [zlib.crc32(safetensors.to_bytes(sample)) for sample in on_host(list(map(_sample, tensors)))]
+
+
+def _sample(value: Any) -> Any:
     is_tensor = isinstance(value, torch.Tensor)
     value = value.detach() if is_tensor and value.requires_grad else value
-    if value.nbytes > (SMALL_BYTES if is_tensor else _WHOLE_ARRAY_BYTES):
-        each = _SAMPLED_ELEMENTS ** (1 / sum(size > 1 for size in value.shape))
-        value = value[tuple(slice(None, None, max(1, int(size / each))) for size in value.shape)]
-    return zlib.crc32(safetensors.to_bytes(value) if is_tensor else value.tobytes())
+    if value.nbytes <= (SMALL_BYTES if is_tensor else _WHOLE_ARRAY_BYTES):
+        return value
+    each = _SAMPLED_ELEMENTS ** (1 / sum(size > 1 for size in value.shape))
+    return value[tuple(slice(None, None, max(1, int(size / each))) for size in value.shape)]
 
 
 def version(tensor: torch.Tensor) -> tuple[int, int]:

@@ -15,6 +15,7 @@ from torch import nn
 
 from .. import _torch
 from .._params.gradients import ShardedParameter
+from .._runtime.device import device
 from .._runtime.job import say
 from .._session import session
 from . import kinds, samples, script, serialize, stateful
@@ -100,7 +101,9 @@ class _Walk:
     """Whether a restarted script makes all that it finds, so that large things need no copy."""
     nodes: dict[str, Node] = field(default_factory=dict)
     names: set[str] = field(default_factory=set)
-    waiting: collections.deque[tuple[Entry, Any]] = field(default_factory=collections.deque)
+    waiting: list[tuple[Entry, Any]] = field(default_factory=list)
+    checksums: dict[int, int] = field(default_factory=dict)
+    """By id, those that have been read ahead."""
     bytes_left: int = field(default_factory=lambda: MOST_BYTES)
     is_live: bool = True
 
@@ -177,8 +180,7 @@ class _Walk:
             self.moment.skipped_since,
             session[script.Script].transient,
         )
-        while self.waiting:
-            entry, value = self.waiting.popleft()
+        for entry, value in self.by_level():
             if id(value) in transient and script.is_transient(value):
                 node = entry.node = self.reuse(entry.name, entry.node, Kind.TRANSIENT, "")
             elif id(value) in named:
@@ -188,6 +190,19 @@ class _Walk:
             self.nodes[entry.name] = node
             if since is not None and entry.born > since and not kinds.can_make(value, node.kind):
                 self.warn(entry, f"a {type(value).__name__} that the loop has made", NEW_ADVICE)
+
+    def by_level(self) -> Iterator[tuple[Entry, Any]]:
+        """What is waiting, and what that adds. The host waits for the GPU once a level, not once a tensor."""
+        while self.waiting:
+            level, self.waiting = self.waiting, []
+            if device().type == "cuda":
+                # A prefetcher's stream may still be copying the next batch.
+                for stream in (value for _, value in level if type(value) is torch.cuda.Stream):
+                    stream.synchronize()
+                tensors = [value for entry, value in level if entry.kind is Kind.TENSOR]
+                read = [t for t in tensors if getattr(t, "is_cuda", False) and _is_read(t, self.heap)]
+                self.checksums = dict(zip(map(id, read), samples.checksums(read), strict=True))
+            yield from level
 
     def reuse(
         self, name: str, last: Node | None, kind: Kind, label: str, body: Any = None, **traits: Any
@@ -256,7 +271,8 @@ class _Walk:
         return Kind.STREAM
 
     def observe_tensor(self, entry: Entry, value: Any, label: str) -> Node:
-        last, probe = entry.node, probe_tensor(value, self.heap)
+        checksum = self.checksums.get(id(value))
+        last, probe = entry.node, probe_tensor(value, self.heap, checksum)
         if last and entry.probe == probe:
             self.bytes_left -= (
                 len(last.body or ()) if last is not (self.heap.baseline or {}).get(entry.name) else 0
@@ -265,7 +281,7 @@ class _Walk:
         is_tensor = isinstance(value, torch.Tensor)
         traits = {
             "shape": list(value.shape),
-            "checksum": samples.checksum(value),
+            "checksum": checksum or samples.checksum(value),
             "is_derived": last is None and self.moment.skipped_since is None,
             "is_weight": value.shape in self.heap.weight_shapes and value.ndim > 0,
             "requires_grad": is_tensor and value.requires_grad,
@@ -296,7 +312,8 @@ class _Walk:
             self.warn_of_size(entry)
             return Node(Kind.LOST, label, LARGE_ADVICE)
         self.bytes_left -= size
-        return Node(Kind.STATEFUL, label, serialize.encode(state, kinds.unknown))
+        traits = {"is_on_gpu": value.device.type == "cuda"} if type(value) is torch.Generator else {}
+        return Node(Kind.STATEFUL, label, serialize.encode(state, kinds.unknown), traits)
 
     def observe_container(self, entry: Entry, value: Any, label: str) -> Node:
         kind, name, last, traits = entry.kind, entry.name, entry.node, _traits(value)
@@ -353,18 +370,21 @@ class _Walk:
             )
 
 
-def probe_tensor(value: Any, heap: Heap) -> Any:
+def probe_tensor(value: Any, heap: Heap, checksum: int | None = None) -> Any:
     if not isinstance(value, torch.Tensor):
         return value.shape, samples.checksum(value)
-    # Reading every tensor of a data set would be slow, and those are not written to through `.data`.
-    reads = value.numel() <= 4096 or value.shape in heap.weight_shapes or type(value) is nn.Parameter
     gradient = _gradient(value)
     return (
         value.shape,
         samples.version(value),
-        reads and samples.checksum(value),
+        _is_read(value, heap) and (checksum or samples.checksum(value)),
         gradient is not None and samples.checksum(gradient),
     )
+
+
+def _is_read(tensor: torch.Tensor, heap: Heap) -> bool:
+    # Reading every tensor of a data set would be slow, and those are not written to through `.data`.
+    return tensor.numel() <= 4096 or tensor.shape in heap.weight_shapes or type(tensor) is nn.Parameter
 
 
 def _gradient(value: Any) -> torch.Tensor | None:

@@ -31,6 +31,14 @@ def stream() -> int:
     return 0 if gpu is None else _torch.raw_stream(gpu)
 
 
+def on_host(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Waits for the GPU once, however many of them are on it."""
+    copies = [tensor.detach().to(HOST, non_blocking=True) for tensor in tensors]
+    for gpu in {tensor.device for tensor in tensors if tensor.is_cuda}:
+        torch.cuda.current_stream(gpu).synchronize()
+    return copies
+
+
 def slab_tensor(slab: int, dtype: torch.dtype) -> torch.Tensor:
     """The sidecar's memory itself. The client keeps it mapped."""
     address, size, is_on_gpu = session.client.map(slab)

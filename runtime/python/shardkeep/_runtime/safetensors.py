@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from .._native import Error, find_weights, read_header, write_header
+from .device import on_host
 
 Loader = Callable[[str], torch.Tensor]
 """Gives a tensor on a device. On "meta" it reads nothing."""
@@ -84,7 +85,7 @@ def dumps(tensors: dict[str, torch.Tensor]) -> bytes:
         name if t.dtype in _DTYPE_NAMES else f"{name}{_AS_BYTES}{t.dtype}": (
             t if t.dtype in _DTYPE_NAMES else t.contiguous().unsqueeze(-1).view(torch.uint8)
         )
-        for name, t in tensors.items()
+        for name, t in zip(tensors, on_host(list(tensors.values())), strict=True)
     }
     header, starts = _header(dense, 1024)
     return b"".join([header, *(to_bytes(dense[name]) for name in starts)])

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 import transformers
-from transformers.trainer import TRAINING_ARGS_NAME
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINING_ARGS_NAME
 from transformers.trainer_utils import TrainOutput
 
 from .._io.load import taking_saved_names
@@ -187,6 +187,14 @@ class Trainer(transformers.Trainer):
         # Transformers would only warn of the names that it does not know, and keep the old weights.
         with taking_saved_names(self.model):
             super()._load_from_checkpoint(*args, **kwargs)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        """Maps the file, of which transformers would put a whole copy on every GPU."""
+        paths = [Path(checkpoint or "", name) for name in (OPTIMIZER_NAME, SCHEDULER_NAME)]
+        if not (checkpoint and self.optimizer and self.lr_scheduler and all(map(Path.is_file, paths))):
+            return super()._load_optimizer_and_scheduler(checkpoint)
+        self.optimizer.load_state_dict(torch.load(paths[0], "cpu", weights_only=True, mmap=True))
+        self.lr_scheduler.load_state_dict(torch.load(paths[1], "cpu", weights_only=True))
 
     def _load_best_model(self) -> None:
         with taking_saved_names(self.model):
