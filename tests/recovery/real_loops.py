@@ -602,6 +602,58 @@ def historical_embeddings(model, optimizer):
     return HISTORY.pull(torch.arange(8))
 
 
+class Lookahead(torch.optim.Optimizer):
+    def __init__(self, inner):
+        self.inner, self.param_groups = inner, inner.param_groups
+        self.state, self.steps = collections.defaultdict(dict), 0
+
+    def zero_grad(self):
+        self.inner.zero_grad()
+
+    def step(self):
+        self.inner.step()
+        self.steps += 1
+        for p in self.param_groups[0]["params"] if self.steps % 2 else ():
+            slow = self.state[p].setdefault("slow", p.data.clone())
+            p.data.copy_(slow.add_(p.data - slow, alpha=0.5))
+
+
+@loop()
+def lookahead_and_a_sum_in_the_optimizers_state(model, optimizer):
+    wrapper = Lookahead(optimizer)
+    for _ in resumable(range(3)):
+        for x, y in resumable(loader()):
+            update(wrapper, F.mse_loss(model(x), y))
+            for p in model.parameters():
+                optimizer.state[p]["sum"] = optimizer.state[p].get("sum", 0) + p.detach()
+    return [optimizer.state[p]["sum"] for p in model.parameters()]
+
+
+def fit(model, optimizer, batches, noise=0):
+    best = math.inf
+    for x, y in resumable(batches):
+        update(optimizer, loss := F.mse_loss(model(x + noise * torch.randn_like(x)), y))
+        best = min(best, loss.item())
+    return best
+
+
+@loop()
+def self_training(model, optimizer):
+    for _ in range(5):
+        with torch.no_grad():
+            labels = model.eval()(X).sign()
+        fit(model.train(), optimizer, DataLoader(TensorDataset(X, labels), 6))
+
+
+@loop()
+def a_search_and_a_final_run(model, optimizer):
+    scores = {}
+    for noise in (9.0, 0.0, 5.0):
+        scores[noise] = fit(model, optimizer, [(X, Y)], noise)
+    winner = min(scores, key=scores.get)
+    return fit(model, optimizer, loader(2), winner), winner, scores
+
+
 if __name__ == "__main__":
     OUT, HISTORY = Path(os.environ["OUT"]), shardkeep.History("embeddings", 64, 4)
     torch.manual_seed(0)

@@ -69,6 +69,26 @@ def test_an_object_stays_itself_and_a_view_leaves_its_data_alone(restarted):
     assert found["one"][0].tolist() == [1, 1]
 
 
+def test_what_functions_and_data_sets_hold_is_put_back(restarted):
+    def make():
+        def draw(generator=np.random.default_rng(0), *, seen=[]):  # noqa: B006, B008
+            seen.append(generator.random())
+            return list(seen)
+
+        script.add_package(__name__)
+        subset = torch.utils.data.Subset(range(9), [0, 1])
+        return {"draw": draw, "subset": subset, "sobol": torch.quasirandom.SobolEngine(1)}
+
+    def change(variables):
+        variables["subset"].indices = [index + 1 for index in variables["subset"].indices]
+        variables.setdefault("made", torch.Generator().manual_seed(1))
+        drawn = variables["sobol"].draw().item(), torch.rand((), generator=variables["made"]).item()
+        return variables["draw"](), list(variables["subset"]), drawn
+
+    wanted = make()
+    assert change(restarted(make, change, change)) == [change(wanted) for _ in range(3)][-1]
+
+
 def test_simple_values_keep_their_types(restarted):
     values = [
         Path("a"),

@@ -49,6 +49,16 @@ STOPS = {
         "the script has ended before its loop was back there",
         "",
     ),
+    "results in a comprehension": (
+        "def fit():\n for _ in resumable(range(1)): train()\nscores = [fit() for _ in range(5)]",
+        "a comprehension has collected results from passes that a restart skips",
+        "",
+    ),
+    "a start that has moved": (
+        "for epoch in range(0 if is_first else 1, 4):\n for _ in resumable(range(2)): train()",
+        "the pass that had begun with epoch = 1 now begins with 2; if the script resumes from a checkpoint",
+        "",
+    ),
     "a step that is only logged": (
         "for index in range(5):\n step = shardkeep.step()\n train()",
         "would train on data from before it",
@@ -80,3 +90,11 @@ def test_another_job_with_fewer_steps_does_not_pass_off_the_checkpoints_model(tm
     run(tmp_path, "replicas=1", f"checkpoint.uri={tmp_path}", script=[*script, "6"])
     result = run(tmp_path, "replicas=1", f"checkpoint.uri={tmp_path}", script=[*script, "4"], code=1)
     result.says("CannotResume", "ends after 4 items, but the job has had 6", "a checkpoint.uri of its own")
+
+
+def test_a_while_loop_that_starts_later_is_set_back(tmp_path):
+    script = (
+        "epoch, total = 0 if is_first else 1, 0\nwhile epoch < 4:\n x = epoch / 1\n"
+        " for _ in resumable(range(2)):\n  train(x)\n  total += x\n epoch += 1\nprint('total', total)"
+    )
+    run(tmp_path, "replicas=1", script=["-c", PREAMBLE + script]).says("restart 1", "total 12.0", "at step 8")

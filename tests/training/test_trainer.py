@@ -267,14 +267,28 @@ def killer(folder):
     return callback
 
 
+class Normalizing(Trainer):
+    mean = 1.0
+
+    def compute_loss(self, model, inputs, return_outputs=False, **options):
+        global losses_seen
+        loss, outputs = super().compute_loss(model, inputs, True, **options)
+        if model.training:
+            losses_seen += 1
+            self.mean += (loss.item() - self.mean) / losses_seen
+        return (loss / self.mean, outputs) if return_outputs else loss / self.mean
+
+
 def train_twice(folder):
     """Once in peace, which a restart skips, and once with kills."""
+    global losses_seen
     options = {"eval_strategy": "steps", "eval_steps": 2, "save_steps": 2, "eval_on_start": True}
     options |= {"load_best_model_at_end": True, "greater_is_better": True, "num_train_epochs": 3}
     for name, callbacks in [("calm", []), ("killed", [killer(folder)])]:
         # It ends the run at step 6 of 9, when the best model is that of step 4.
         stopper = transformers.EarlyStoppingCallback(2, early_stopping_threshold=1.0)
-        trainer = make(folder / name, callbacks=[stopper, *callbacks], **options)
+        trainer = make(folder / name, kind=Normalizing, callbacks=[stopper, *callbacks], **options)
+        losses_seen = 0
         if not trainer.train().global_step:
             continue
         if callbacks:

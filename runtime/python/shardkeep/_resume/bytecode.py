@@ -3,6 +3,7 @@
 import bisect
 import dis
 import functools
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType
@@ -53,6 +54,13 @@ def live_variables(code: CodeType, offset: int) -> frozenset[str]:
     """Those that a frame at `offset` may read before it assigns them again."""
     offsets, live = _liveness(code)
     return live[bisect.bisect_right(offsets, offset) - 1]
+
+
+@functools.lru_cache(256)
+def incremented(code: CodeType) -> frozenset[str]:
+    """The variables that `+=` assigns."""
+    pairs = itertools.pairwise(i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG")
+    return _assigned([store for add, store in pairs if add.opname == "INPLACE_ADD" or add.argrepr == "+="])
 
 
 def names_on_line(code: CodeType, line: int) -> set[str]:

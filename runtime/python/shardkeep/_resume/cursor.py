@@ -211,13 +211,17 @@ class Cursor(Iterator[T]):
 
 
 ANOTHER_JOB = "if this is another job, give it a checkpoint.uri of its own"
+OWN_CHECKPOINT = (
+    "if the script resumes from a checkpoint of its own, have it start where it first did, since shardkeep "
+    "skips what is done"
+)
 
 
 def differs(what: str, index: int) -> str:
     return (
         f"item {index} of {what} is not what it was, so data would be repeated or left out; seed what it "
         "draws on and turn persistent_workers off, or accept other data with shardkeep.transient(loader); "
-        f"{ANOTHER_JOB}"
+        f"if the data depends on the weights, put the epochs in a pass too; {OWN_CHECKPOINT}; {ANOTHER_JOB}"
     )
 
 

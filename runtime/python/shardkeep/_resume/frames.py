@@ -6,7 +6,7 @@ import gc
 import inspect
 import itertools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MutableMapping
 from dataclasses import dataclass
 from types import CodeType, FrameType, GeneratorType
 from typing import Any
@@ -19,7 +19,7 @@ class Scope:
     """The variables of one running function, or of one module."""
 
     name: str
-    variables: dict[str, Any]
+    variables: MutableMapping[str, Any]
     frame: FrameType | None
 
     @property
@@ -39,6 +39,27 @@ class Scope:
         loops = bytecode.loops(self.frame.f_code) if self.frame else []
         return {
             name for loop in loops if self.frame and self.frame.f_lasti in loop.body for name in loop.targets
+        }
+
+    def collectors(self) -> set[tuple[CodeType, int]]:
+        """The comprehensions that the frame is in. No variable has what they have collected."""
+        if not (frame := self.frame):
+            return set()
+        around = [loop for loop in bytecode.loops(frame.f_code) if frame.f_lasti in loop.body]
+        is_generator = frame.f_code.co_name == "<genexpr>"
+        return {(frame.f_code, loop.body.start) for loop in around if loop.is_comprehension or is_generator}
+
+    def rounds(self) -> set[str]:
+        """The variables of the `for` statements around its place, unless an inner one has them too."""
+        if not self.frame:
+            return set()
+        at, loops = self.frame.f_lasti, bytecode.loops(self.frame.f_code)
+        around = [loop for loop in loops if at in loop.body and at not in loop.waiting]
+        return {
+            name
+            for loop in around
+            for name in loop.targets
+            if not any(name in inner.targets and inner.body.start in loop.body[1:] for inner in loops)
         }
 
 

@@ -14,10 +14,12 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm
+from torch.optim import Optimizer
 from torch.utils import data
 
 from .. import _torch
 from .._params.gradients import ShardedParameter
+from .._session import session
 from . import rng, script, serialize
 from .cursor import Cursor
 
@@ -48,7 +50,13 @@ class Kind(str, enum.Enum):
     LOST = "lost"
 
 
-_PLAIN_OBJECTS = (argparse.Namespace, types.SimpleNamespace, collections.UserDict, collections.UserList)
+_PLAIN_OBJECTS = (
+    argparse.Namespace,
+    types.SimpleNamespace,
+    collections.UserDict,
+    collections.UserList,
+    torch.quasirandom.SobolEngine,
+)
 _DATA = (data.DataLoader, data.Dataset, data.Sampler)
 _DATA_ATTRIBUTES = (
     "dataset",
@@ -59,6 +67,9 @@ _DATA_ATTRIBUTES = (
     "collate_fn",
     "transform",
     "epoch",
+    "tensors",
+    "indices",
+    "weights",
 )
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 _BATCH_NORMS = (BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm)
@@ -79,8 +90,12 @@ def kind_of(value: Any) -> Kind:
     if kind is Kind.TENSOR:
         return kind if serialize.is_numeric_array(value) and value.flags.writeable else Kind.OTHER
     if kind is Kind.OBJECT and isinstance(value, type | types.FunctionType):
-        has_state = script.is_script(str(value.__module__)) and attributes(value)
+        # A function that names itself may be about to set its first attribute.
+        is_open = isinstance(value, types.FunctionType) and value.__name__ in value.__code__.co_names
+        has_state = script.is_script(str(value.__module__)) and (is_open or attributes(value))
         return kind if has_state else Kind.OTHER
+    if issubclass(cls, Optimizer) and any(isinstance(part, Optimizer) for part in vars(value).values()):
+        return Kind.OBJECT  # Such as Lookahead, whose `state_dict()` would gather the inner one's.
     if kind is Kind.STREAM and isinstance(value, io.IOBase) and (value.closed or value.writable()):
         return Kind.OTHER
     return kind
@@ -110,7 +125,7 @@ def _kind_of_type(kind: type, own: bool) -> Kind:
         if issubclass(kind, base):
             return found
     has_state = hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")
-    if (own and not issubclass(kind, torch.optim.Optimizer)) or issubclass(kind, _DATA):
+    if (own and not issubclass(kind, Optimizer)) or issubclass(kind, _DATA):
         return Kind.OBJECT
     if kind.__module__.startswith("shardkeep.") or hasattr(kind, "base_dataloader"):
         return Kind.OTHER
@@ -149,6 +164,9 @@ def attributes(value: Any) -> dict[str, Any]:
     slots = _slots(kind)
     if kind is types.FunctionType:
         found = dict(vars(value))
+        defaults = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
+        if any(type(default) not in serialize.IMMUTABLE for default in defaults):
+            found["__defaults__"] = defaults
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # It is not assigned yet.
                 found[name] = cell.cell_contents
@@ -160,6 +178,13 @@ def attributes(value: Any) -> dict[str, Any]:
     if issubclass(kind, type):
         own = ((name, item) for name, item in vars(value).items() if not name.startswith(("__", "_abc_")))
         return {name: item for name, item in own if not hasattr(type(item), "__get__")}
+    if is_sharded_optimizer(value):
+        return {
+            f"{p._stored.id} {key}": part
+            for p, state in _local_states(value).items()
+            for key, part in state.items()
+            if not isinstance(part, _torch.Wrapper)
+        }
     found = dict(getattr(value, "__dict__", {}))
     for name in slots:
         found |= {name: getattr(value, name)} if hasattr(value, name) else {}
@@ -167,6 +192,16 @@ def attributes(value: Any) -> dict[str, Any]:
         is_wanted = is_own(kind) and not issubclass(kind, data.DataLoader)
         return {name: item for name, item in found.items() if is_wanted or name in _DATA_ATTRIBUTES}
     return found
+
+
+def is_sharded_optimizer(value: Any) -> bool:
+    """Its attributes are taken to be what the script has added to its `state`. The rest is kept anyway."""
+    return issubclass(type(value), Optimizer) and value in session.optimizers
+
+
+def _local_states(optimizer: Optimizer) -> dict[ShardedParameter, dict[str, Any]]:
+    states = optimizer.state.items() if isinstance(optimizer.state, dict) else ()
+    return {p: state for p, state in states if isinstance(p, ShardedParameter)}
 
 
 @functools.lru_cache(4096)
@@ -179,6 +214,9 @@ def set_attribute(target: Any, name: str, value: Any) -> None:
     kind: type = type(target)
     if type(target) is types.FunctionType and name in (names := target.__code__.co_freevars):
         target.__closure__[names.index(name)].cell_contents = value  # type: ignore[index]
+    elif is_sharded_optimizer(target):
+        number, key = name.split(" ", 1)
+        next(own for p, own in _local_states(target).items() if p._stored.id == int(number))[key] = value
     elif isinstance(target, type):
         setattr(target, name, value)
     elif name in _slots(kind):

@@ -7,7 +7,7 @@ among its siblings, after those of its parents. Skipping an iteration thus chang
 import json
 import os
 import sys
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, MutableMapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -92,7 +92,7 @@ class Iterations:
     It looks at no frames. It keeps the `named` objects, the sharded models, and what `roots` reach.
     """
 
-    def __init__(self, named: dict[str, Any], roots: dict[str, Any]) -> None:
+    def __init__(self, named: dict[str, Any], roots: MutableMapping[str, Any]) -> None:
         self._pass = Pass(named, None, roots, called_at=session[_Loop].items)
         self._has_begun = False
 
@@ -229,7 +229,8 @@ def _begin(this: Pass) -> bool:
         return has_items
     mark = passes.take_mark(loop.open, loop.has_frames, snapshot.Moment())
     start, this.began = mark.encode_light(mark.encode()), session[Heap].tick
-    _set_place(this, Place(this.number, lead_in, start, start, this.position()))
+    counters = passes.counters(loop.open, loop.has_frames)
+    _set_place(this, Place(this.number, lead_in, start, start, this.position(), counters=counters))
     return True
 
 

@@ -74,6 +74,8 @@ class Place:
     is_over: bool = False
     problem: str | None = None
     """Why a restart cannot go on from here."""
+    counters: dict[str, dict[str, int]] = field(default_factory=dict)
+    """By scope, the script's own at the start of a pass that has no parent."""
 
 
 @dataclass

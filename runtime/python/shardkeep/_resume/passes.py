@@ -1,5 +1,6 @@
 """The open passes, and the marks that record the trainer's state among them."""
 
+from collections.abc import MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,7 +8,7 @@ from .._history import table as history
 from .._params import gradients
 from .._params.gradients import ShardedParameter
 from .._session import session
-from . import rng, script, snapshot, state, stateful
+from . import bytecode, rng, script, snapshot, state, stateful
 from .cursor import Cursor, Position
 from .frames import ForLoop, Scope
 from .notes import Mark, Place
@@ -22,7 +23,7 @@ class Pass:
     named: dict[str, Any]
     cursor: Cursor[Any] | None
     """An integration reads its own data, and has none."""
-    roots: dict[str, Any] = field(default_factory=dict)
+    roots: MutableMapping[str, Any] = field(default_factory=dict)
     """What an integration wants searched for state, in place of the script's frames."""
     called_at: int = 0
     """How many items all passes had yielded by then."""
@@ -52,6 +53,17 @@ def scopes(passes: list[Pass], has_frames: bool) -> list[Scope]:
     models = {str(model.number): module for model in session.models if (module := model.module()) is not None}
     roots = [Scope(f"pass {depth}", this.roots, None) for depth, this in enumerate(passes) if this.roots]
     return [Scope("model", models, None), *roots, *(script.scopes() if has_frames else [])]
+
+
+def counters(passes: list[Pass], has_frames: bool) -> dict[str, dict[str, int]]:
+    """What shows which round of the script's own loops has begun an outermost pass."""
+    found = {}
+    for scope in script.scopes() if has_frames and len(passes) == 1 else ():
+        names = scope.rounds() | bytecode.incremented(scope.frame.f_code) if scope.frame else set()
+        found[scope.name] = {
+            n: scope.variables[n] for n in sorted(names) if type(scope.variables.get(n)) is int
+        }
+    return found
 
 
 def _named(passes: list[Pass]) -> list[dict[str, Any]]:

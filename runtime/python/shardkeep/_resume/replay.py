@@ -15,7 +15,7 @@ from .._params import gradients
 from .._runtime.job import say
 from .._session import session
 from . import bytecode, frames, passes, restore, rng, script, state
-from .cursor import ANOTHER_JOB, Position, differs, start_workers
+from .cursor import ANOTHER_JOB, OWN_CHECKPOINT, Position, differs, start_workers
 from .lost import stop
 from .nodes import Heap
 from .notes import Mark, Note, Place
@@ -32,6 +32,10 @@ class Replay:
     step: int
     """As the script saw it at the point that it has reached again."""
     has_looped: bool = False
+    has_guessed: bool = False
+    """Whether the script has gone on after a skipped pass without the values that this had left."""
+    collectors: set[tuple[CodeType, int]] = field(default_factory=set)
+    """The comprehensions in which it has."""
     told_step: int | None = None
     """What `step()` has answered before the first pass."""
     steps_left: int | None = None
@@ -138,13 +142,21 @@ def begin(replay: Replay, open_: list[Pass], has_frames: bool) -> bool:
         return False
     if place.problem:
         stop(place.problem)
+    if replay.collectors and replay.collectors & _collectors():
+        stop(
+            "a comprehension has collected results from passes that a restart skips; use a plain `for`, and "
+            "keep the results in a variable"
+        )
     start, position = Mark.decode(place.start), Position(**decode(place.position))
     # The script has just run the code before this pass, and has got the same values, or its new settings.
     keeps: tuple[type, ...] = (object,) if place.lead_in or not place.number else ()
     is_resized = start.data_world_size != session.identity.data_world_size
-    if start.has_read_weights:
+    if start.has_read_weights or replay.has_guessed:
         keeps = (str, int) if keeps and (is_resized or path == [0]) else ()
-    _put_back(replay, start, open_, has_frames, keeps)
+    moved = _moved_counters(place, is_resized)
+    _put_back(replay, start, open_, has_frames, () if moved else keeps)
+    for scope, name, value in moved:
+        scope.assign(name, value)
     this.began, this.place, this.is_outer = session[Heap].tick, place, place.is_outer
 
     is_last, size = path == replay.path, session.identity.data_world_size
@@ -165,6 +177,23 @@ def begin(replay: Replay, open_: list[Pass], has_frames: bool) -> bool:
     return not place.is_over
 
 
+def _collectors() -> set[tuple[CodeType, int]]:
+    return {one for scope in script.scopes() for one in scope.collectors()}
+
+
+def _moved_counters(place: Place, is_resized: bool) -> list[tuple[frames.Scope, str, int]]:
+    """Those to set back. A script that has loaded a checkpoint of its own starts counting from there."""
+    moved = []
+    for scope in script.scopes() if place.counters else ():
+        for name, value in place.counters.get(scope.name, {}).items():
+            if type(now := scope.variables.get(name)) is not int or now == value:
+                continue
+            if name in scope.rounds():
+                stop(f"the pass that had begun with {name} = {value} now begins with {now}; {OWN_CHECKPOINT}")
+            moved.append((scope, name, value))
+    return [] if is_resized else moved
+
+
 def _put_back(
     replay: Replay, mark: Mark, open_: list[Pass], has_frames: bool, keeps: tuple[type, ...] = ()
 ) -> None:
@@ -177,8 +206,10 @@ def after_skipped(replay: Replay, this: Pass, open_: list[Pass]) -> None:
     """The script goes on after a pass that had ended before the restart."""
     place = replay.place_at([*(parent.number for parent in open_), this.number + 1])
     if place and place.lead_in:
-        _put_back(replay, Mark.decode(place.lead_in), open_, this.cursor is not None)
-    elif loop := this.cursor and frames.asking_loop():
+        return _put_back(replay, Mark.decode(place.lead_in), open_, this.cursor is not None)
+    replay.has_guessed = True
+    replay.collectors |= _collectors()
+    if loop := this.cursor and frames.asking_loop():
         marks = [mark for place in replay.note.places for mark in (place.lead_in, place.mark) if mark]
         for scope in script.scopes():
             if id(scope.frame) == loop.frame:

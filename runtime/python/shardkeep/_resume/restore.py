@@ -4,7 +4,7 @@ import array
 import collections
 import copy
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -79,7 +79,7 @@ class Restore:
             return Node.decode(encoded, base)
         return base if base and name not in self.saved else Node(Kind.TRANSIENT, "")
 
-    def changes(self, name: str, node: Node, state: dict[Any, Any]) -> Iterator[tuple[Any, Any]]:
+    def changes(self, name: str, node: Node, state: Mapping[Any, Any]) -> Iterator[tuple[Any, Any]]:
         """Each attribute or variable that must be set."""
         for key, saved in (node.body or {}).items():
             current = state.get(key, _ABSENT)

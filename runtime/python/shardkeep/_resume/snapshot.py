@@ -299,8 +299,8 @@ class _Walk:
     def observe_stateful(self, entry: Entry, value: Any, label: str) -> Node:
         state = stateful.found_state(value)
         if state is None:
-            entry.kind = Kind.OTHER
-            return self.reuse(entry.name, None, Kind.OTHER, label)
+            entry.kind, entry.node = Kind.OBJECT if kinds.is_sharded_optimizer(value) else Kind.OTHER, None
+            return self.observe(entry, value)
         probe = samples.summary(state, reads=True)
         if entry.node and same(entry.probe, probe):
             return entry.node
@@ -333,6 +333,8 @@ class _Walk:
         """Such items are updated in place, and others refer to them."""
         first = next(iter(container.values() if isinstance(container, dict) else container))
         is_weight = isinstance(first, torch.Tensor) and first.ndim and first.shape in self.heap.weight_shapes
+        if isinstance(container, dict) and isinstance(next(iter(container)), ShardedParameter):
+            return True
         return isinstance(first, nn.Module | nn.Parameter) or bool(
             is_weight and len(container) <= 64 * _SHORT_ITEMS
         )

@@ -19,12 +19,13 @@ from .._io.load import taking_saved_names
 from .._io.save import Streamer, save_with
 from .._native import Error
 from .._optim.optimizer import thaw_model
-from .._resume import kinds, loop
+from .._resume import loop
 from .._runtime.job import log, say
 from .._session import session
 from . import _arguments
 from ._accelerator import ShardingAccelerator
 from ._progress import Batches, Place, Progress
+from ._variables import OwnVariables
 
 # An override of a method that is not there would silently never run.
 for _hook in ("_init_training_state", "_run_epoch", "_finalize_training", "get_resumed_dataloader"):
@@ -96,10 +97,7 @@ class Trainer(transformers.Trainer):
     def _loop(self) -> loop.Iterations:
         if self._iterations is None:
             named = {"trainer": self._progress, "scheduler": self.lr_scheduler}
-            own = [callback for callback in self.callback_handler.callbacks if kinds.is_own(type(callback))]
-            self._iterations = loop.Iterations(
-                named, roots={type(callback).__name__ + str(at): callback for at, callback in enumerate(own)}
-            )
+            self._iterations = loop.Iterations(named, OwnVariables(self, Trainer))
         return self._iterations
 
     def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
