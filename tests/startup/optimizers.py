@@ -44,6 +44,16 @@ class Normalized(optim.Optimizer):
             p -= self.param_groups[0]["lr"] * p.grad / norm
 
 
+class ClippingLater(optim.SGD):
+    steps = 0
+
+    def step(self):
+        self.steps += 1
+        if self.steps > 2:
+            torch.nn.utils.clip_grad_norm_(self.param_groups[0]["params"], 0.01)
+        super().step()
+
+
 def one(kind, **options):
     return lambda model: [kind(model.parameters(), **options)]
 
@@ -80,9 +90,10 @@ OPTIMIZERS = {
     "subclass": one(Subclass, fused=True),
     "homemade": one(Homemade),
     "normalized": one(Normalized),
+    "clipping later": one(ClippingLater, lr=0.1),
     "Lion": one(lion_pytorch.Lion, lr=0.01),
     "8-bit": eight_bits,
     "schedule-free": schedule_free,
     "Prodigy": one(prodigyopt.Prodigy, d0=1e-3),
 }
-NEED_ALL_PARAMETERS = ("normalized", "Prodigy")
+NEED_ALL_PARAMETERS = ("normalized", "clipping later", "Prodigy")

@@ -149,7 +149,18 @@ def keep_a_function(optimizer, _):
         optimizer.state[p]["rule"] = print
 
 
+def holding(action):
+    def make(model):
+        [optimizer] = stepping(lambda self, _: action(self))(model)
+        optimizer.model, optimizer.average = model, copy.deepcopy(model)
+        return [optimizer]
+
+    return make
+
+
 REFUSED = {
+    "such as a model's": holding(lambda self: self.model[0][0].weight.norm()),
+    "or an average's": holding(lambda self: self.average[0][0].weight.data.mul_(0.9)),
     "wraps a SGD": one(Wrapper),
     "calls torch.distributed": stepping(lambda *_: dist.all_reduce(torch.ones(1))),
     "closure twice": stepping(lambda _, closure: (closure(), closure())),
@@ -184,3 +195,22 @@ def test_state_that_cannot_be_kept_and_changes_outside_a_step_are_refused(job):
 def test_ranks_get_equal_work_in_batches(monkeypatch):
     monkeypatch.setattr(runs, "BATCH_ELEMENTS", 5)
     assert [runs.assign([1, 9, 4, 4, 2], 2, rank) for rank in range(2)] == [[[0], [1]], [[2], [3], [4]]]
+
+
+@on(TWO)
+def test_noise_is_independent_and_leaves_the_ranks_generators_alike(job):
+    def add_noise(optimizer, _):
+        for p in optimizer.param_groups[0]["params"]:
+            p.data.add_(torch.randn_like(p))
+
+    model = nn.ParameterList([torch.zeros(1000) for _ in range(4)])
+    shardkeep.shard(model, optimizers := stepping(add_noise)(model))
+    torch.manual_seed(0)
+    before, values = torch.get_rng_state(), [torch.zeros(4, 1000)]
+    for _ in range(2):
+        sum(model).sum().backward()
+        optimizers[0].step()
+        values.append(torch.stack(list(model.state_dict().values())))
+    noise = torch.stack(values).diff(dim=0).flatten(0, 1)
+    assert_close(noise.cov(), torch.eye(8), rtol=0, atol=0.25)
+    assert torch.equal(torch.get_rng_state(), before)

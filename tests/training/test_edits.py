@@ -6,6 +6,7 @@ import peft
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 from jobs import BF16, HYBRID, ON_DISK, THREE_OWNERS, TWO, on
 from torch import nn
 from torch.testing import assert_close
@@ -42,10 +43,7 @@ def test_an_edit_acts_on_the_master_weights(job, edit):
     with torch.no_grad():
         for model in (twins.model, twins.plain):
             EDITS[edit](model)
-    # An operator on its own reads the working weights, as the product in this edit does.
-    assert_close(
-        twins.model.state_dict(), twins.plain.state_dict(), rtol=0, atol=1e-3 if edit == "add-to-data" else 0
-    )
+    assert_close(twins.model.state_dict(), twins.plain.state_dict(), rtol=0, atol=0)
     if job is TWO:
         twins.train(steps=1)
 
@@ -75,6 +73,69 @@ def test_lora_adapters_merge_and_unmerge(job):
         model.unmerge_adapter()
     twins.train(steps=1)
     assert_close(twins.model.merge_and_unload().state_dict(), twins.plain.merge_and_unload().state_dict())
+
+
+@on(TWO)
+@pytest.mark.parametrize("own_tables", [None, ["wte", "lm_head"]], ids=["tied", "untied"])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_merge_sees_whether_the_embeddings_are_still_tied(job, own_tables):
+    def build():
+        config = transformers.GPT2Config(vocab_size=20, n_embd=16, n_layer=1, n_head=2)
+        model = transformers.GPT2LMHeadModel(config)
+        lora = peft.LoraConfig(target_modules=["c_attn"], modules_to_save=own_tables, init_lora_weights=False)
+        return peft.get_peft_model(model, lora)
+
+    twins = Twins(build)
+    ours, theirs = twins.model.merge_and_unload(), twins.plain.merge_and_unload()
+    assert_close(ours.state_dict(), theirs.state_dict())
+    assert ours.config.tie_word_embeddings == theirs.config.tie_word_embeddings == (not own_tables)
+
+
+def perturb_and_restore(weight, teacher, shadow):
+    backup = weight.data.clone()
+    weight.data.add_(0.1)
+    weight.data.copy_(backup)
+
+
+SMALL_CHANGES = {
+    "restore": perturb_and_restore,
+    "rows": lambda weight, teacher, shadow: weight[:4].copy_(weight[:4].clone()),
+    "decay": lambda weight, teacher, shadow: weight.data.copy_(weight.data * 0.9999),
+    "teacher": lambda weight, teacher, shadow: teacher.copy_(0.999 * teacher + 0.001 * weight),
+    "shadow": lambda weight, teacher, shadow: shadow.sub_(0.001 * (shadow - weight)),
+    "copy": lambda weight, teacher, shadow: shadow.copy_(weight),
+}
+
+
+@on(BF16)
+@pytest.mark.parametrize("change", SMALL_CHANGES)
+def test_arithmetic_on_weights_outside_the_model_keeps_small_changes(job, change):
+    def train(shard):
+        torch.manual_seed(0)
+        model, teacher = nn.Linear(8, 8, bias=False), nn.Linear(8, 8, bias=False)
+        optimizer = torch.optim.SGD(model.parameters(), 1e-4)
+        shard(model, optimizer)
+        shard(teacher)
+        shadow = model.weight.detach().clone()
+        for _ in range(3):
+            model(torch.ones(8)).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            with torch.no_grad():
+                SMALL_CHANGES[change](model.weight, teacher.weight, shadow)
+        return model.state_dict(), teacher.state_dict(), shadow
+
+    assert_close(train(shardkeep.shard), train(lambda *_: None), rtol=0, atol=1e-7)
+
+
+@on(BF16)
+def test_a_forward_pass_with_no_gradients_still_reads_the_working_weights(job):
+    class Doubled(nn.Linear):
+        def forward(self):
+            return self.weight * 2
+
+    with torch.no_grad():
+        assert shardkeep.shard(Doubled(2, 2))().dtype == torch.bfloat16
 
 
 AVERAGES = {

@@ -62,6 +62,19 @@ def test_what_the_function_leaves_out_gets_its_default(job):
 
 
 @on(TWO)
+def test_a_parents_reset_reaches_its_children_and_the_function_comes_after_it(job):
+    def rule(module):
+        if isinstance(module, nn.Linear) and module.out_features == 256:
+            nn.init.normal_(module.weight, std=0.5)
+
+    with shardkeep.empty_weights():
+        model = nn.Transformer(64, 2, 1, 1, 256, batch_first=True)
+    state = shardkeep.shard(model, init=rule).state_dict()
+    for name, value in nn.Transformer(64, 2, 1, 1, 256, batch_first=True).apply(rule).state_dict().items():
+        assert_close(state[name].std(), value.std(), rtol=0.3, atol=0, msg=name)
+
+
+@on(TWO)
 @pytest.mark.parametrize(
     "context", [shardkeep.empty_weights, lambda: torch.device("meta")], ids=["ours", "meta"]
 )
@@ -101,6 +114,11 @@ def test_a_value_that_nothing_gives_is_named(job):
     for model, name in [(drawn, "position"), (masked, "mask")]:
         with pytest.raises(shardkeep.Error, match=f"{name} has no value after init="):
             shardkeep.shard(model, init=True)
+
+
+def test_a_rule_that_would_not_be_called_is_named():
+    with pytest.raises(shardkeep.Error, match="init=True would not call init_weights"):
+        shardkeep.shard(type("Own", (Norm,), {"init_weights": rule})(), init=True)
 
 
 class Computed(nn.Linear):

@@ -149,3 +149,15 @@ def test_a_gradient_that_would_not_be_plain_pytorchs_is_refused(job):
     twins.optimizer.step()
     with pytest.raises(shardkeep.Error, match=r"gradient of 0\.0\.weight is gone"):
         weight.grad.norm()
+
+
+@on(TWO)
+def test_an_edit_that_would_not_be_plain_pytorchs_is_refused(job):
+    twins = Twins(lambda: mlp(2), sgd)
+    regress(twins.model[0])
+    with pytest.raises(shardkeep.Error, match=r"no rank has used 1\.0\.weight in this step"):
+        twins.model[1][0].weight.grad.add_(1)
+    twins.model[0][0].bias.grad = assigned = torch.ones(16)
+    assigned.mul_(2)
+    with pytest.raises(shardkeep.Error, match=r"changed after it was assigned to the \.grad of 0\.0\.bias"):
+        twins.optimizer.step()

@@ -1,5 +1,6 @@
 """A job that makes and deletes models does not grow."""
 
+import collections
 import copy
 import gc
 import sys
@@ -68,6 +69,17 @@ def test_the_trainer_needs_no_collector_to_let_go_of_a_model(job):
 
 
 @on(TWO)
+def test_a_shard_that_failed_halfway_does_not_get_another_model_deleted(job):
+    with pytest.raises(ZeroDivisionError):
+        shardkeep.shard(mlp(1), init=lambda module: 1 / 0)
+    kept, gone = Twins(), Twins()
+    before = sizes()
+    del gone
+    assert sizes() < before
+    kept.train()
+
+
+@on(TWO)
 def test_models_that_take_turns_with_no_step_reuse_one_models_memory(job):
     settled_stats()
     taken = []
@@ -83,15 +95,14 @@ def test_models_that_take_turns_with_no_step_reuse_one_models_memory(job):
 
 def calls_in_a_step(twins):
     """The least of three, since Python may run a finalizer in any of them."""
-    return min(count_calls(twins) for _ in range(3))
+    return min((count_calls(twins) for _ in range(3)), key=collections.Counter.total)
 
 
 def count_calls(twins):
     def count(frame, event, argument):
-        nonlocal calls
-        calls += event == "call"
+        calls[frame.f_code.co_name] += event == "call"
 
-    calls = 0
+    calls = collections.Counter()
     twins.train(steps=2)
     twins.backward()
     gc.collect()
@@ -102,17 +113,20 @@ def count_calls(twins):
         sys.setprofile(None)
     twins.plain_optimizer.step()
     twins.plain_optimizer.zero_grad()
-    return calls
+    return +calls
 
 
 @on(TWO)
 @pytest.mark.filterwarnings("ignore:this step is outside shardkeep.resumable")
 def test_a_step_does_the_same_work_after_200_calls_of_shard(job):
-    twins = Twins(lambda: mlp(2)).train(steps=1)
-    before = sizes(), calls_in_a_step(twins)
-    for _ in range(100):
+    # In a function, since a step notes each variable of this one.
+    def shard_twice():
         shardkeep.shard(twins.model, twins.optimizer)
         model = nn.BatchNorm1d(2)
         shardkeep.shard(model, adamw(model))
-    del model
-    assert (sizes(), calls_in_a_step(twins)) == before
+
+    twins = Twins(lambda: mlp(2)).train(steps=1)
+    before = sizes(), calls_in_a_step(twins)
+    [shard_twice() for _ in range(100)]
+    assert sizes() == before[0]
+    assert calls_in_a_step(twins) == before[1]

@@ -68,6 +68,7 @@ MISUSES = {
     "cast": lambda layer: layer.half(),
     "to": lambda layer: layer.to(torch.float64),
     "assign-data": lambda layer: setattr(layer.weight, "data", torch.zeros(WIDTH, WIDTH)),
+    "alignment": lambda layer: layer.weight.data_ptr() % 16 == 0,
     "replace": lambda layer: setattr(layer, "weight", nn.Parameter(torch.zeros(WIDTH, WIDTH))),
     "transpose": lambda layer: layer.weight.t_(),
     "write-bits": lambda layer: layer.weight.view(torch.int32).zero_(),
@@ -93,6 +94,16 @@ def test_a_misuse_names_the_weight_and_changes_nothing(job, misuse):
         MISUSES[misuse](twins.model[1][0])
     twins.step()
     twins.check()
+
+
+@on(TWO)
+def test_a_tensor_that_is_given_the_data_of_a_sharded_one_raises_when_it_is_used(job):
+    twins, target = Twins(), nn.Linear(WIDTH, WIDTH)
+    twins.backward()
+    for source in (twins.model[1][0].weight.data, twins.model[1][0].weight.grad):
+        target.weight.data = source
+        with pytest.raises(RuntimeError, match=r"write other\.data\.copy_\(p\.data\)"):
+            target(batch())
 
 
 STATE_USES = {

@@ -75,7 +75,7 @@ def test_what_from_pretrained_keeps_in_fp32_stays_so(job, build, folder):
     once(lambda: model.save_pretrained(folder))
     expected = dict(type(model).from_pretrained(folder, dtype=DTYPES[job]).named_parameters())
     shardkeep.shard(nn.ModuleList([model]), adamw(model))
-    assert_close({name: p.detach().clone() for name, p in model.named_parameters()}, expected, rtol=0, atol=0)
+    assert_close({name: p.clone() for name, p in model.named_parameters()}, expected, rtol=0, atol=0)
 
 
 class Diffusion(nn.Module):

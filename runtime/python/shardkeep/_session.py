@@ -46,6 +46,8 @@ class Session:
         """Those that are alive, each with its number. No number is given twice."""
         self.optimizer_numbers = itertools.count()
         self.shard_calls = 0
+        self.registrations = 0
+        """The calls that the sidecars have numbered, which include one that failed halfway."""
         self.tensor_ids = itertools.count()
         self.metric_names: set[str] = set()
         self.window_lock = threading.Lock()

@@ -89,6 +89,9 @@ def _check(model: object, weights: object, revision: object, init: object) -> No
         raise Error("revision= says which commit weights= comes from; give both, or neither")
     if not (callable(init) or isinstance(init, bool | None)):
         raise Error(f"init= takes a function of a module, or True, not a {type(init).__name__}")
+    own_rule = next((name for name in ("_init_weights", "init_weights") if hasattr(model, name)), None)
+    if init is True and own_rule and not pretrained.first_values(model):
+        raise Error(f"init=True would not call {own_rule}; give init= a function of a module that does")
     if init and weights is not None:
         raise Error("weights= loads the values that init= would draw; give only one of them")
     for name, module in model.named_modules():
@@ -122,13 +125,14 @@ def _hand_over(
         parameter.rehearse(name, tensor)
     _guards.install()
     garbage.release()
-    call = session.shard_calls
-    life = lifetime.begin(call, replay.is_kept(call))
+    call = session.registrations
+    life = lifetime.begin(call, replay.is_kept(session.shard_calls))
     raw = [name for name, layout in layouts.items() if layout.dtype not in memory.DTYPE_NAMES]
     unsaved = raw if replay.lacks_raw_tensors() else []
     moments = max(map(_optimizer.moment_count, optimizers), default=0)
     manifest = _manifest(layouts, trainable, kept) | {"moments": moments, "unsaved": unsaved}
     positions = session.client.register(json.dumps(manifest), watchdog.started())
+    session.registrations += 1
     records = {}
     for (name, tensor), (chunk, offset) in zip(tensors.items(), positions, strict=True):
         records[tensor] = stored = Stored(

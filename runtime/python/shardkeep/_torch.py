@@ -65,6 +65,12 @@ def patch(name: str, wrap: Callable[[Any], Any]) -> contextlib.ExitStack[Any]:
 # Tensors
 
 
+_NO_MEMORY = (
+    "a sharded parameter and its gradient have no memory of their own; in place of `other.data = p.data`, "
+    "write other.data.copy_(p.data), and get an address with shardkeep.gathered()"
+)
+
+
 class Wrapper(torch.Tensor):
     """A tensor with no memory, whose operators go to `__torch_dispatch__`."""
 
@@ -74,7 +80,8 @@ class Wrapper(torch.Tensor):
     def without_memory(cls: type[W], *layout: Any, dtype: torch.dtype, device: torch.device) -> W:
         """`layout` is a shape, and then optionally strides and an offset."""
         tensor = torch.Tensor._make_wrapper_subclass(cls, *layout, dtype=dtype, device=device)  # type: ignore[misc]
-        torch._C._set_throw_on_mutable_data_ptr(tensor)
+        # After `plain.data = tensor`, which has no hook, a kernel would follow a null pointer.
+        torch._C._set_storage_data_ptr_access_error_msg(tensor.untyped_storage()._cdata, _NO_MEMORY)
         return tensor
 
 
@@ -148,6 +155,7 @@ ZERO_EACH = aten._foreach_zero_.default
 NORM_OF_EACH = aten._foreach_norm.Scalar
 MULTIPLY_EACH = (aten._foreach_mul_.Tensor, aten._foreach_mul_.Scalar)
 LERPS = (aten.lerp_.Scalar, aten._foreach_lerp_.Scalar)
+CONVERT = aten._to_copy.default
 LAZY_VIEWS = (aten._conj.default, aten._neg_view.default)
 UNSAFE_VIEW = aten._unsafe_view.default
 

@@ -1,7 +1,7 @@
 """Gives a sharded model its first values, one module at a time."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import torch
@@ -30,23 +30,36 @@ def run(model: nn.Module, init: Rule | bool, new: list[ShardedParameter], empty:
         vars(parameter).pop(pretrained.INITIALIZED, None)
     with torch.random.fork_rng([]):
         seed = int(torch.randint(1 << 40, (), device="cpu")) + (session.shard_calls << 40)
+    order, drawn = list(_in_order(model, init, None)), frozenset(empty)
     empty, unfinished = set(empty), {}
-    with torch.no_grad():
-        for index, (module, rule) in enumerate(_in_order(model, init, None)):
-            held: dict[str, Any] = _torch.own_parameters(module)
-            own = {name: p for name, p in held.items() if isinstance(p, ShardedParameter)}
-            values = {p: nn.Parameter(_first_value(p, p in empty), p.requires_grad) for p in own.values()}
-            with _holding([module], values):
-                if not empty.isdisjoint(values) or not blank.isdisjoint(module.buffers(recurse=False)):
-                    _reset(module, seed + index)
+
+    def fill(module: nn.Module, seed: int | None, rule: Rule | None) -> None:
+        held: dict[str, Any] = _torch.own_parameters(module)
+        own = {name: p for name, p in held.items() if isinstance(p, ShardedParameter)}
+        values = {p: nn.Parameter(_first_value(p, p in empty), p.requires_grad) for p in own.values()}
+        is_new = not empty.isdisjoint(values) or not blank.isdisjoint(module.buffers(recurse=False))
+        with _holding([module], values):
+            if seed is not None and (is_new or (not own and not drawn.isdisjoint(module.parameters()))):
+                _reset(module, seed, drawn)
+            if rule:
                 rule(module)
-                results = {p: held[name] for name, p in own.items()}
-            for parameter, value in results.items():
-                if value is None or value.shape != parameter.shape:
-                    raise Error(f"init= has changed the shape of {parameter._stored.name}")
-                memory.write(parameter._stored, parameter._own(value.detach()))
-                unfinished[parameter] = _is_blank(value)
-            empty -= values.keys()
+            results = {p: held[name] for name, p in own.items()}
+        for parameter, value in results.items():
+            if value is None or value.shape != parameter.shape:
+                raise Error(f"init= has changed the shape of {parameter._stored.name}")
+            memory.write(parameter._stored, parameter._own(value.detach()))
+            unfinished[parameter] = _is_blank(value)
+        empty.difference_update(values)
+
+    # Constructors come before the rule. That takes a round of its own only where one can reach its children.
+    parents = [module for module, _ in order if _reset_of(module) and list(module.children())]
+    early = {inner for parent in parents for inner in parent.modules()}
+    with torch.no_grad():
+        for index, (module, _) in enumerate(order):
+            if module in early:
+                fill(module, seed + index, None)
+        for index, (module, rule) in enumerate(order):
+            fill(module, None if module in early else seed + index, rule)
     # A module may have filled a parameter of its child.
     names = [p._stored.name for p, was in unfinished.items() if was and _is_blank(_read(p))]
     names += [name for name, tensor in _kept(model) if tensor in blank and _is_blank(tensor)]
@@ -68,14 +81,15 @@ def _in_order(
     yield module, rule or (lambda _: None)
 
 
-def _reset(module: nn.Module, seed: int) -> None:
+def _reset_of(module: nn.Module) -> Callable[[], Any] | None:
+    return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+
+
+def _reset(module: nn.Module, seed: int, drawn: Container[Any]) -> None:
     """What the constructor would have left. It draws apart, so that the rule's draws are those of `apply`."""
-    reset = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
-    if reset:
-        # The children have their final values.
-        others = {
-            p for child in module.children() for p in child.parameters() if isinstance(p, ShardedParameter)
-        }
+    if reset := _reset_of(module):
+        # A child that came with values keeps them.
+        others = {p for p in module.parameters() if isinstance(p, ShardedParameter) and p not in drawn}
         hollow = {p: nn.Parameter(torch.empty(p.shape, device="meta")) for p in others}
         with torch.random.fork_rng([]), _holding(list(module.modules()), hollow):
             torch.default_generator.manual_seed(seed)

@@ -4,9 +4,11 @@ Each parameter goes whole to one rank, which runs the optimizer's own code on it
 sidecars. They put all results into effect when the step commits.
 """
 
+import contextlib
 import functools
+import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,8 +19,10 @@ from .. import _torch
 from .._native import Error
 from .._params.gradients import ShardedParameter
 from .._params.means import Means
+from .._resume import samples
 from .._resume import state as loop_state
 from .._runtime import memory
+from .._runtime.device import device
 from .._runtime.job import say
 from .._runtime.watchdog import started
 from .._session import session
@@ -36,8 +40,8 @@ class Custom:
     is_running: bool = False
     """Whether the optimizer's own code is."""
     division: Division = Division.WHOLE
-    tried: list[int] | None = None
-    """The tensors that were trained when `division` was found."""
+    tried: tuple[list[int], list[set[str]]] | None = None
+    """The tensors that were trained when `division` was found, and each group's settings that were on."""
     changed: set[Key] = field(default_factory=set)
     """The shared values that steps have changed, which a restart must put back."""
 
@@ -152,11 +156,15 @@ def compute(custom: Custom, call: Callable[[], Any]) -> None:
 def _find_division(custom: Custom, runner: Runner) -> None:
     optimizer = runner.optimizer
     trained = [p._stored.id for p in stand_ins.parameters(optimizer) if p.requires_grad]
-    if trained == custom.tried or not trained:
+    switches = [
+        {name for name, value in group.items() if isinstance(value, int | float) and 0 < value < math.inf}
+        for group in optimizer.param_groups
+    ]
+    if (trained, switches) == custom.tried or not trained:
         return
     # bitsandbytes finds the parameters that are to have 32-bit state by their identity.
     getattr(optimizer, "check_overrides", lambda: None)()
-    custom.division, custom.tried = runner.find_division(), trained
+    custom.division, custom.tried = runner.find_division(), (trained, switches)
     runner.check_slices(custom.division)
     if custom.division is Division.WHOLE:
         _explain_whole(type(optimizer).__name__)
@@ -182,8 +190,23 @@ def _update(runner: Runner, parameters: list[ShardedParameter], means: Means, di
     batch = {p: runner.operand(p, memory.read(p._stored, torch.float32)[0]) for p in parameters}
     for parameter, operand in batch.items():
         operand.weights.grad = means.value(parameter._stored)
-    changes = runner.run(batch, division, {})
+    with _own_draws(parameters[0], batch[parameters[0]].weights):
+        changes = runner.run(batch, division, {})
     for parameter, operand in batch.items():
         memory.draft_weights(parameter._stored, operand.weights)
         blobs.draft(runner.optimizer, parameter._stored, operand.state)
     return changes
+
+
+@contextlib.contextmanager
+def _own_draws(first: ShardedParameter, weights: torch.Tensor) -> Iterator[None]:
+    """Ranks that share a seed would add the same noise to different parameters, and then fall out of step."""
+    is_divided, gpus = session.identity.data_world_size > 1, [device()] if device().type == "cuda" else []
+    with torch.random.fork_rng(gpus, enabled=is_divided):
+        if is_divided:
+            # The weights tell two steps of one iteration apart.
+            place = session.client.clock()[0], first._stored.id, samples.checksum(weights)
+            torch.default_generator.manual_seed(seed := hash((torch.initial_seed(), *place)))
+            if gpus:
+                torch.cuda.manual_seed(seed)
+        yield

@@ -1,7 +1,7 @@
 """Calls a custom optimizer's `step` for some of its parameters, and finds out whether that is sound."""
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,8 +12,10 @@ from torch.optim import Optimizer
 from .. import _torch
 from .._native import Error
 from .._params.gradients import ShardedParameter
+from .._resume import samples, serialize
 from .._runtime.device import device
 from .._runtime.watchdog import started
+from .._session import session
 from . import blobs, stand_ins
 from .blobs import State
 from .stand_ins import Shared
@@ -22,6 +24,7 @@ BATCH_ELEMENTS = 8 << 20
 """A run takes this many weights, or one larger parameter."""
 
 _TRIAL_PARAMETERS = 6
+_LATER_STEPS = 1_000_000
 
 
 class Division(enum.Enum):
@@ -73,7 +76,7 @@ class Runner:
             _torch.drop_step_hooks(optimizer)
             for group in optimizer.param_groups if division is not Division.PLACEHOLDERS else ():
                 group["params"] = [p for p in group["params"] if not p.is_meta]
-            self.call()
+            self._call_apart()
             for parameter, operand in batch.items():
                 for name in vars(operand.weights).keys() - vars(parameter).keys():
                     raise Error(
@@ -92,6 +95,25 @@ class Runner:
             key: values[key] for key, now in stand_ins.fingerprints(values).items() if now != before.get(key)
         }
 
+    def _call_apart(self) -> None:
+        """Modules have no stand-ins, so a step must not reach weights through one."""
+        modules = [
+            m for m in _torch.tree_leaves(list(vars(self.optimizer).values())) if isinstance(m, nn.Module)
+        ]
+        plain = [t for m in modules for t in (*m.parameters(), *m.buffers()) if serialize.is_dense(t)]
+        before, had_read = samples.checksums(plain), session.has_read_weights
+        session.has_read_weights = False
+        try:
+            self.call()
+            has_reached = session.has_read_weights or samples.checksums(plain) != before
+        finally:
+            session.has_read_weights |= had_read
+        if has_reached:
+            raise Error(
+                f"the step of {type(self.optimizer).__name__} uses weights that it does not take from its "
+                "param_groups, such as a model's or an average's; do that in the loop, after step()"
+            )
+
     def _placeholder(self, parameter: ShardedParameter) -> nn.Parameter:
         if parameter._stored.id not in self.placeholders:
             layout = torch.empty_like(parameter._layout, dtype=torch.float32)
@@ -100,7 +122,7 @@ class Runner:
         return self.placeholders[parameter._stored.id]
 
     def find_division(self) -> Division:
-        """Tries two steps on a few made-up gradients, with the parameters together and one at a time."""
+        """Tries three steps on a few made-up gradients, with the parameters together and one at a time."""
         sample = self._sample()
         for division in (Division.PLACEHOLDERS, Division.OMITTED):
             try:
@@ -167,21 +189,28 @@ class Runner:
             return value.normal_(0, scale, generator=generator).to(device())
 
         operands = {p: self.operand(p, draw(p, 0.01)) for run in runs for p in run}
-        first = [operand.weights.detach().clone() for operand in operands.values()]
-        values = self._warm_rates()
+        values, moves = self._warm_rates(), []
         with torch.random.fork_rng([device()] if device().type == "cuda" else []):
-            for step in range(2):
+            for step in range(3):
+                if step == 2:
+                    values = _much_later(values, operands.values())
                 # Sizes far apart, and large enough for any clipping, show a sum across parameters.
                 for index, (parameter, operand) in enumerate(operands.items()):
                     operand.weights.grad = draw(parameter, 100 if (index + step) % 2 else 0.1)
+                before = {p: operand.weights.detach().clone() for p, operand in operands.items()}
                 changes = [self.run({p: operands[p] for p in run}, division, values) for run in runs]
                 if any(stand_ins.fingerprints(one) != stand_ins.fingerprints(changes[0]) for one in changes):
                     return None
                 values |= changes[0]
-        moves = [
-            operand.weights.detach() - old for operand, old in zip(operands.values(), first, strict=True)
-        ]
+                moves += [operands[p].weights.detach() - old for p, old in before.items()]
         return moves, [operand.state for operand in operands.values()], values
+
+
+def _much_later(changed: Shared, operands: Iterable[Operand]) -> Shared:
+    """Moves the counts of steps past any warm-up, after which an optimizer may begin to clip."""
+    for state in (operand.state for operand in operands if "step" in operand.state):
+        state["step"] = state["step"] + _LATER_STEPS
+    return {key: value + _LATER_STEPS if type(value) is int else value for key, value in changed.items()}
 
 
 def _are_close(one: Any, other: Any) -> bool:

@@ -22,7 +22,7 @@ class ShardedDTensor(ShardedParameter, DTensor):
     @classmethod
     def like(cls, parameter: DTensor, stored: Stored) -> "ShardedDTensor":
         sharded = _torch.as_dtensor_subclass(cls, _placed(parameter, Weight.wrap(stored, stored.layout)))
-        sharded._stored, sharded._layout = stored, stored.layout
+        sharded._stored, sharded._layout, stored.is_dtensor = stored, stored.layout, True
         return sharded
 
     @classmethod

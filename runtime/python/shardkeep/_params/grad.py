@@ -25,6 +25,7 @@ class _Parameter(Protocol):
     grad: Any
 
     def _zero(self) -> None: ...
+    def _check_present(self) -> None: ...
     def _prepare_gradient(self, generation: int) -> None: ...
     def _replace_gradient(self, value: torch.Tensor) -> None: ...
 
@@ -74,6 +75,8 @@ class Gradient(views.View):
         means = _inspect(gradients)
         result, changed = views.run_on_copies(op, args, kwargs, Gradient, lambda g: means.value(g._stored))
         for gradient, value in changed:
+            if gradient._stored.id not in means.held:
+                gradient.parameter._check_present()
             gradient.parameter._replace_gradient(value)
         return result
 

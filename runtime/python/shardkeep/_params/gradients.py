@@ -68,6 +68,8 @@ class ShardedParameter(views.View, _torch.CountsAsParameter):
     """Rises when a `Gradient` that the script has kept no longer means this one."""
     _consumed_in = -1
     """`Backwards.count` at its last step."""
+    _assigned: tuple[torch.Tensor, int] | None = None
+    """An empty tensor that counts the writes to the one that was assigned to `.grad`, and that count then."""
     _was_read_alone = False
     _is_stepping = False
     """Whether the optimizer's own code is running, which must find no gradient."""
@@ -104,8 +106,13 @@ class ShardedParameter(views.View, _torch.CountsAsParameter):
         elif value.shape != self.shape:
             raise Error(f"{self._stored.name} has the shape {list(self.shape)}, and its gradient must too")
         elif not (isinstance(value := self._own(value), Gradient) and value._is_all_of(self)):
+            self._assigned = None
             self._replace_gradient(value.detach().to_dense().to(torch.float32, copy=True))
             self._generation += 1
+            if type(value) is torch.Tensor and value.layout == torch.strided:
+                counter = value.detach()
+                counter.data = value.new_empty(0)
+                self._assigned = counter, _torch.version(counter)
 
     @grad.deleter
     def grad(self) -> None:
@@ -115,7 +122,9 @@ class ShardedParameter(views.View, _torch.CountsAsParameter):
     def _replace_gradient(self, value: torch.Tensor) -> None:
         """`value` becomes this rank's share, so the mean is `value` if every rank has the same."""
         _refuse_in_backward(self._stored.name)
+        assigned = self._assigned
         self._discard()
+        self._assigned = assigned
         _report_discards()
         with session[Backwards].lock:
             _send(self, value.to(device()) * session.client.clock()[2], [])
@@ -128,10 +137,25 @@ class ShardedParameter(views.View, _torch.CountsAsParameter):
         is_left = tensor in backwards.present and not (self._is_held or tensor in backwards.zeroed)
         if generation != self._generation or (is_left and self._consumed_in == backwards.count):
             raise Error(
-                f"this gradient of {self._stored.name} is gone, since step() or zero_grad() has been called; "
+                f"this gradient of {self._stored.name} is gone, since step(), zero_grad() or an assignment; "
                 "use it before that, or keep a clone() of it"
             )
         _report_discards()
+
+    def _check_present(self) -> None:
+        """`.grad` cannot tell that it should be None, and an edit would train what PyTorch leaves alone."""
+        if self._stored.id not in session[Backwards].present:
+            raise Error(
+                f"no rank has used {self._stored.name} in this step, so it has no gradient to edit; test for "
+                "that with `p.grad is not None and p.grad.norm() > 0`, or give it one with p.grad = value"
+            )
+
+    def _check_assigned(self) -> None:
+        if self._assigned and _torch.version(self._assigned[0]) != self._assigned[1]:
+            raise Error(
+                f"a tensor was changed after it was assigned to the .grad of {self._stored.name}, which took "
+                "a copy of it; change .grad itself, or assign the tensor after its last change"
+            )
 
     def _may_have_gradient(self) -> bool:
         return self._cleared_at < session[Backwards].occasions and (
@@ -154,7 +178,7 @@ class ShardedParameter(views.View, _torch.CountsAsParameter):
 
     def _clear(self) -> None:
         self._cleared_at, self._is_held, self._spent_by = session[Backwards].occasions, False, None
-        self._was_read_alone = False
+        self._was_read_alone, self._assigned = False, None
         session[Backwards].zeroed.discard(self._stored.id)
 
     def _add_rows(self, accumulator: Any, indices: torch.Tensor, rows: torch.Tensor) -> None:
@@ -292,6 +316,7 @@ def settle(parameters: Iterable[ShardedParameter]) -> None:
     """Tells the sidecar all that it needs before a step or a clip of these parameters."""
     _report_discards()
     for parameter in parameters:
+        parameter._check_assigned()
         # Only for these parameters, since another thread may be in the backward of another model.
         if not _torch.is_in_backward():
             session[Backwards].rows.pop(parameter._stored.id, None)  # What a backward that failed has left.

@@ -84,10 +84,10 @@ def check(reads_all: bool = False, is_last: bool = False) -> None:
     if session[_Copies].changed:
         _, name, moment = session[_Copies].changed.pop()
         session[_Copies].changed.clear()
-        name = f"the optimizer state of {name}" if moment else name
+        name = f"optimizer.state outside step(), or to the state of {name}" if moment else name
         text = (
-            f"a write to {name} in a state_dict() changed only a copy, because it is sharded; give the "
-            "dictionary to load_state_dict() on every rank, or clone() first if the original is to stay"
+            f"a write to {name} in a state_dict() changed only a copy, because it is sharded; give an edited "
+            "state_dict() to load_state_dict() on every rank, or clone() first if the original is to stay"
         )
         if not is_last:
             raise Error(text)

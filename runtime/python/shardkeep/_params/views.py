@@ -48,6 +48,11 @@ class View(_torch.Wrapper):
 V = TypeVar("V", bound=View)
 
 
+def plain_copy(view: torch.Tensor) -> torch.Tensor:
+    """In the view's own type, where `clone()` may give the masters."""
+    return torch.empty_like(view).copy_(view)
+
+
 def is_view(op: OpOverload) -> bool:
     return op in _UNDECLARED_VIEWS or op.is_view
 
@@ -82,7 +87,7 @@ def run_collective(op: OpOverload, args: Any, kwargs: Any, kind: type[V]) -> Any
             f"{op} would write to {view._stored.name} or its gradient, which shardkeep already keeps equal "
             "on all data ranks; leave the call out, or give it a clone()"
         )
-    args, kwargs = _torch.tree_map_only(kind, torch.clone, (args, kwargs))
+    args, kwargs = _torch.tree_map_only(kind, plain_copy, (args, kwargs))
     return op(*args, **kwargs)
 
 

@@ -6,6 +6,7 @@ is another such tensor, so nothing that autograd or the user keeps ever points i
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeVar, cast
 
@@ -19,7 +20,7 @@ from .._runtime.fences import fenced_stream
 from .._runtime.memory import Stored
 from .._session import session
 from .._torch import OpOverload, aten
-from . import embedding, lost_writes, views
+from . import embedding, lost_writes, reads, views
 
 W = TypeVar("W", bound="Weight")
 
@@ -63,11 +64,17 @@ class Weight(views.View):
     def _is_whole(self) -> bool:
         return self._is_like(self._stored.layout)
 
-    def data_ptr(self) -> NoReturn:
+    def data_ptr(self) -> Any:
+        # PEFT and scripts compare addresses to see whether two weights are tied.
+        if reads.only_compares(sys._getframe(1)):
+            return self._stored, self._layout.storage_offset() * self.itemsize
+        self._refuse_address()
+
+    def _refuse_address(self) -> NoReturn:
         raise Error(f"{self._stored.name} is sharded and has no address; get one with shardkeep.gathered()")
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        self.data_ptr()
+        self._refuse_address()
 
     def __format__(self, spec: str) -> str:
         return format(self._copy(), spec)
@@ -106,6 +113,8 @@ def _handler(op: OpOverload) -> _Handler:
         return _renormalize
     if views.is_view(op):
         return _view
+    if op in reads.ARITHMETIC:
+        return _compute_exactly
     return _write_or_compute if _torch.schema(op).is_mutable else _compute
 
 
@@ -201,6 +210,12 @@ def _compute(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
         session.client.release(chunks, fenced_stream())
 
 
+def _compute_exactly(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if reads.needs_masters(op, args, kwargs):
+        args = _torch.tree_map_only(Weight, lambda w: _in_fp32(w) if w._stored.is_narrowed else w, args)
+    return _compute(op, args, kwargs)
+
+
 def _chunk_of(weight: Weight) -> int:
     weight._stored.check_readable()
     return weight._stored.chunk
@@ -210,9 +225,10 @@ def _write_or_compute(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, A
     if targets := list(_weights(views.written(op, args, kwargs))):
         return _edit(op, args, kwargs, targets)
     if op.overloadpacket is aten.set_:
-        next(_weights(args)).data_ptr()
+        next(_weights(args))._refuse_address()
     # An average outside the sidecars is in fp32, and `lerp_` takes no other type with it.
-    if op in _torch.LERPS and all(target.dtype == torch.float32 for target in _torch.tree_leaves(args[0])):
+    is_exact = op in _torch.LERPS or (op is aten.copy_.default and reads.needs_masters(op, args, {}))
+    if is_exact and all(target.dtype == torch.float32 for target in _torch.tree_leaves(args[0])):
         args = _torch.tree_map_only(Weight, lambda w: _in_fp32(w) if w.dtype != torch.float32 else w, args)
     return _compute(op, args, kwargs)
 
@@ -273,7 +289,7 @@ def _edit_copies(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], 
         stored = weight._stored
         if weight.dtype in narrow:
             return memory.read(stored, torch.float32)[0].to(device())
-        return Weight.wrap(stored, stored.layout).clone()
+        return views.plain_copy(Weight.wrap(stored, stored.layout))
 
     args, kwargs = _torch.tree_map_only(torch.Tensor, widen, (args, kwargs))
     result, changed = views.run_on_copies(op, args, kwargs, Weight, fetch)
@@ -341,9 +357,11 @@ def gathered(*parameters: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
 
     Gradients flow back through them. They are copies, so changing one raises.
     """
-    tensors = tuple(p.clone() if isinstance(p, Weight) else p for p in parameters)
+    tensors = tuple(views.plain_copy(p) if isinstance(p, Weight) else p for p in parameters)
     yield tensors
     for parameter, tensor in zip(parameters, tensors, strict=True):
         # Bytes are compared because a raw pointer leaves no other trace.
-        if tensor is not parameter and not views.have_same_bits(tensor.detach(), parameter.detach().clone()):
+        if tensor is not parameter and not views.have_same_bits(
+            tensor.detach(), views.plain_copy(parameter.detach())
+        ):
             refuse_write(cast(Weight, parameter), "a write or a step inside gathered()")

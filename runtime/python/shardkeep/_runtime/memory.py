@@ -45,6 +45,7 @@ class Stored:
     is_narrowed: bool
     """Whether the job's precision has changed its type."""
     lifetime: Lifetime
+    is_dtensor: bool = False
     is_replica: bool = False
     """Whether another slice of the model has it too, and counts it in the norm."""
 

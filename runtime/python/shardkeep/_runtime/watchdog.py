@@ -47,8 +47,14 @@ class _Transfers(weakref.WeakKeyDictionary[dist.ProcessGroup, int]):
     """How much of each group's count is due to sends and receives, which its members make unequally often."""
 
 
+class _Calls:
+    count = 0
+    """Of `started`, which comes before each wait for the other ranks."""
+
+
 def started() -> list[tuple[str, int]]:
     """How many collectives this rank has started in each of its process groups."""
+    session[_Calls].count += 1
     if not dist.is_initialized():
         return []
     counts = (_count(group) for group in _torch.process_groups())
@@ -94,6 +100,11 @@ def _watch(thread: int) -> None:
         time.sleep(_WATCH_INTERVAL_SECONDS)
         frame = sys._current_frames().get(thread)
         current = _collectives_at(frame) if frame else []
+        waiting = (
+            (_MEETINGS[frame.f_code.co_name], session[_Calls].count) if frame and _is_meeting(frame) else None
+        )
+        # It would keep the locals of a function that has returned alive, and with them a deleted model.
+        del frame
         try:
             for collective in current if current == previous else ():
                 session.client.parked(session.identity.rank, *collective)
@@ -101,13 +112,11 @@ def _watch(thread: int) -> None:
             return
         previous = current
 
-        if frame is not meeting:
-            meeting, since = frame if frame and _is_meeting(frame) else None, time.monotonic()
+        if waiting != meeting:
+            meeting, since = waiting, time.monotonic()
         elif meeting and time.monotonic() - since >= patience:
-            _explain_wait(_MEETINGS[meeting.f_code.co_name], patience)
+            _explain_wait(meeting[0], patience)
             patience *= 2
-        # It would keep the locals of a function that has returned alive.
-        del frame
 
 
 def _collectives_at(frame: FrameType) -> list[tuple[str, str, int]]:
