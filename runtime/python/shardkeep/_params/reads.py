@@ -31,11 +31,10 @@ def needs_masters(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any])
     """Whether it is arithmetic on weights outside the model, where small changes must last."""
     tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
     narrowed = [t for t in tensors if isinstance(t, View) and t._stored.is_narrowed]
-    # `reshape` clones a transposed weight on its way to a product.
-    if not narrowed or any(
-        t._stored.is_dtensor or not (t.is_contiguous() or t.stride() == t._stored.layout.stride())
-        for t in narrowed
-    ):
+    if not narrowed or any(t._stored.is_dtensor for t in narrowed):
+        return False
+    # `reshape` makes such a clone of a transposed weight on its way to a product.
+    if kwargs.get("memory_format") == torch.contiguous_format and not narrowed[0].is_contiguous():
         return False
     if any(t.ndim and t.shape != narrowed[0].shape for t in tensors):
         return False
