@@ -13,6 +13,7 @@ from .._native import Error
 from . import serialize
 from .cursor import Position
 from .serialize import Encoded, decode, encode
+from .state import Groups
 
 VERSION = 2
 
@@ -28,8 +29,8 @@ class Mark:
     step: int
     data_world_size: int
     random: dict[str, Any]
-    groups: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
-    """By its number, each optimizer's parameter groups, with ids for the parameters."""
+    groups: dict[str, Groups] = field(default_factory=dict)
+    """By its number, each optimizer's."""
     named: list[dict[str, Encoded | None]] = field(default_factory=list)
     """The states of each open pass's named objects."""
     nodes: dict[str, Encoded | None] = field(default_factory=dict)

@@ -3,7 +3,7 @@
 import json
 import weakref
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
@@ -23,8 +23,22 @@ class _CustomOptimizer(Protocol):
     def load(self, data: bytes) -> None: ...
 
 
+Groups = list[dict[str, Any]] | serialize.Encoded
+"""An optimizer's parameter groups, with ids for the parameters."""
+
+
+class _EncodedGroups(NamedTuple):
+    encoded: serialize.Encoded
+    probe: Any
+    held: Any
+    """What `probe` has the ids of, so that no other object gets one."""
+
+
 @dataclass
 class Trainer:
+    encoded_groups: weakref.WeakKeyDictionary[Any, _EncodedGroups] = field(
+        default_factory=weakref.WeakKeyDictionary
+    )
     custom_optimizers: weakref.WeakKeyDictionary[Any, _CustomOptimizer] = field(
         default_factory=weakref.WeakKeyDictionary
     )
@@ -79,15 +93,31 @@ def restore_buffers(model: Model, tensors: dict[str, torch.Tensor]) -> None:
                     buffer.data.copy_(saved)
 
 
-def groups() -> dict[str, list[dict[str, Any]]]:
+def groups() -> dict[str, Groups]:
     customs = session[Trainer].custom_optimizers.items()
-    return {f"{session.optimizers[one]}/custom": [{"values": custom.save()}] for one, custom in customs} | {
-        str(number): [
-            {name: value for name, value in group.items() if _is_plain(value)} | {"params": _ids(group)}
-            for group in optimizer.param_groups
-        ]
-        for optimizer, number in session.optimizers.items()
+    saved: dict[str, Groups] = {
+        f"{session.optimizers[one]}/custom": [{"values": custom.save()}] for one, custom in customs
     }
+    known = session[Trainer].encoded_groups
+    for optimizer, number in session.optimizers.items():
+        # Idle optimizers are only compared, so that they add little to another's step.
+        probe = [
+            (*group, *map(id, group.values()), *map(id, group["params"])) for group in optimizer.param_groups
+        ]
+        if (last := known.get(optimizer)) is None or last.probe != probe:
+            last = known[optimizer] = _encode_groups(optimizer.param_groups, probe)
+        saved[str(number)] = last.encoded
+    return saved
+
+
+def _encode_groups(groups: list[dict[str, Any]], probe: Any) -> _EncodedGroups:
+    plain = [{name: v for name, v in g.items() if _is_plain(v)} | {"params": _ids(g)} for g in groups]
+    # A tensor changes in place.
+    has_tensor = any(
+        isinstance(leaf, torch.Tensor) for leaf in _torch.tree_leaves([{**g, "params": None} for g in plain])
+    )
+    held = [[*group.values(), *group["params"]] for group in groups]
+    return _EncodedGroups(serialize.encode(plain), None if has_tensor else probe, held)
 
 
 def _ids(group: dict[str, Any]) -> list[int]:
@@ -100,7 +130,8 @@ def _is_plain(value: Any) -> bool:
     return value is None or type(value) is torch.Tensor or isinstance(value, str | int | float)
 
 
-def restore_groups(saved: dict[str, list[dict[str, Any]]], parameters: dict[int, ShardedParameter]) -> None:
+def restore_groups(groups: dict[str, Groups], parameters: dict[int, ShardedParameter]) -> None:
+    saved = {key: one if isinstance(one, list) else serialize.decode(one) for key, one in groups.items()}
     for optimizer, number in session.optimizers.items():
         if (wanted := saved.get(str(number))) is None:
             continue
