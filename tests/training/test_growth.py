@@ -119,14 +119,13 @@ def count_calls(twins):
 @on(TWO)
 @pytest.mark.filterwarnings("ignore:this step is outside shardkeep.resumable")
 def test_a_step_does_the_same_work_after_200_calls_of_shard(job):
-    # In a function, since a step notes each variable of this one.
+    # A step notes the variables of this function, so they must be the same in both measurements.
     def shard_twice():
         shardkeep.shard(twins.model, twins.optimizer)
         model = nn.BatchNorm1d(2)
         shardkeep.shard(model, adamw(model))
 
-    twins = Twins(lambda: mlp(2)).train(steps=1)
-    before = sizes(), calls_in_a_step(twins)
+    twins, measured = Twins(lambda: mlp(2)).train(steps=1), shardkeep.transient([])
+    measured.append((sizes(), calls_in_a_step(twins)))
     [shard_twice() for _ in range(100)]
-    assert sizes() == before[0]
-    assert calls_in_a_step(twins) == before[1]
+    assert [(sizes(), calls_in_a_step(twins))] == measured
