@@ -34,30 +34,34 @@ class Scope:
             if sys.version_info < (3, 13):
                 ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(self.frame), ctypes.c_int(0))
 
+    def _loops_around(self) -> list[bytecode.For]:
+        if not (frame := self.frame):
+            return []
+        return [loop for loop in bytecode.loops(frame.f_code) if frame.f_lasti in loop.body]
+
     def loop_targets(self) -> set[str]:
         """The variables of the `for` statements that the frame is in."""
-        loops = bytecode.loops(self.frame.f_code) if self.frame else []
-        return {
-            name for loop in loops if self.frame and self.frame.f_lasti in loop.body for name in loop.targets
-        }
+        return {name for loop in self._loops_around() for name in loop.targets}
 
     def collectors(self) -> set[tuple[CodeType, int]]:
         """The comprehensions that the frame is in. No variable has what they have collected."""
-        if not (frame := self.frame):
+        if not self.frame:
             return set()
-        around = [loop for loop in bytecode.loops(frame.f_code) if frame.f_lasti in loop.body]
-        is_generator = frame.f_code.co_name == "<genexpr>"
-        return {(frame.f_code, loop.body.start) for loop in around if loop.is_comprehension or is_generator}
+        code = self.frame.f_code
+        is_generator = code.co_name == "<genexpr>"
+        return {
+            (code, loop.body.start) for loop in self._loops_around() if loop.is_comprehension or is_generator
+        }
 
     def rounds(self) -> set[str]:
         """The variables of the `for` statements around its place, unless an inner one has them too."""
         if not self.frame:
             return set()
-        at, loops = self.frame.f_lasti, bytecode.loops(self.frame.f_code)
-        around = [loop for loop in loops if at in loop.body and at not in loop.waiting]
+        loops = bytecode.loops(self.frame.f_code)
         return {
             name
-            for loop in around
+            for loop in self._loops_around()
+            if self.frame.f_lasti not in loop.waiting
             for name in loop.targets
             if not any(name in inner.targets and inner.body.start in loop.body[1:] for inner in loops)
         }

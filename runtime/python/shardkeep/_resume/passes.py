@@ -59,10 +59,9 @@ def counters(passes: list[Pass], has_frames: bool) -> dict[str, dict[str, int]]:
     """What shows which round of the script's own loops has begun an outermost pass."""
     found = {}
     for scope in script.scopes() if has_frames and len(passes) == 1 else ():
-        names = scope.rounds() | bytecode.incremented(scope.frame.f_code) if scope.frame else set()
-        found[scope.name] = {
-            n: scope.variables[n] for n in sorted(names) if type(scope.variables.get(n)) is int
-        }
+        if scope.frame:
+            names = sorted(scope.rounds() | bytecode.incremented(scope.frame.f_code))
+            found[scope.name] = {n: scope.variables[n] for n in names if type(scope.variables.get(n)) is int}
     return found
 
 

@@ -17,7 +17,7 @@ class OwnVariables(MutableMapping[str, Any]):
         classes = [kind for one in (trainer, *callbacks) for kind in type(one).__mro__ if kinds.is_own(kind)]
         self._trainer, self._is_subclass = trainer, kinds.is_own(type(trainer))
         self._callbacks = {type(one).__name__ + str(at): one for at, one in enumerate(callbacks)}
-        self._stock = {name for _, name in _operands(base.__mro__, "STORE_ATTR")}
+        self._stock = {name for _, name in _operands(base.__mro__ if self._is_subclass else (), "STORE_ATTR")}
         self._globals = {
             f"{method.__module__}.{name}": (method.__globals__, name)
             for method, name in _operands(classes, "LOAD_GLOBAL", "STORE_GLOBAL")
