@@ -1,5 +1,6 @@
 //! Gets weights into the cache: on demand, ahead of time, and for other members.
 
+use std::cmp::Reverse;
 use std::time::Duration;
 
 use super::{Manager, Then, Wait};
@@ -64,7 +65,7 @@ impl Manager {
     fn time_grace(&mut self, needed: &[ChunkId]) {
         let awaits_members = needed.iter().any(|&chunk| match self.weights.cache.state(chunk) {
             Some(state) => state == State::Wanted,
-            None => self.weights.cache.blocks.values().any(|block| block.state == State::Wanted),
+            None => self.weights.cache.has_any(State::Wanted),
         });
         let grace = (GRACE_PER_MEMBER * (self.shards.group.len() as u32 - 1)).min(MAX_GRACE);
         self.trainer.alarm = (self.weights.in_step && awaits_members)
@@ -86,13 +87,13 @@ impl Manager {
         let (home, bytes) =
             (self.shards.packing.chunks[chunk].pool(), self.shards.packing.chunks[chunk].block_bytes);
         for pool in [home, Pool::Overflow] {
-            let mut on_their_way = Vec::new();
-            let mut victims = self.weights.cache.victims(pool, &self.weights.forecast);
+            let (mut on_their_way, mut last) = (Vec::new(), None);
             loop {
                 if let Some(place) = self.memory.pools.insert(pool, bytes) {
                     return Ok(Some((pool, place)));
                 }
-                match victims.next() {
+                last = self.weights.cache.victim(pool, &self.weights.forecast, last);
+                match last.map(|(_, Reverse(victim))| victim) {
                     Some(victim) if self.weights.cache.state(victim) != Some(State::Ready) => {
                         on_their_way.push(victim)
                     }
@@ -180,7 +181,7 @@ impl Manager {
             if let Some(place) = self.memory.pools.insert(pool, bytes) {
                 return Some(place);
             }
-            let victim = self.weights.cache.victims(pool, &self.weights.forecast).next()?;
+            let (_, Reverse(victim)) = self.weights.cache.victim(pool, &self.weights.forecast, None)?;
             if self.weights.forecast.distance(victim) <= distance || !self.evict(victim, pins) {
                 return None;
             }
@@ -188,7 +189,7 @@ impl Manager {
     }
 
     fn want(&mut self, chunk: ChunkId, pool: Pool, place: Place) -> Result<(), Error> {
-        self.weights.cache.blocks.insert(chunk, Block { pool, place, state: State::Wanted });
+        self.weights.cache.insert(chunk, Block { pool, place, state: State::Wanted }, &self.weights.forecast);
         if self.pending_step().is_some() {
             self.commits.outdated.push(chunk);
             return Ok(());
@@ -203,7 +204,7 @@ impl Manager {
 
     /// Stops waiting for other members to want `chunk`, unless the group is in step.
     fn urge(&mut self, chunk: ChunkId) -> Result<(), Error> {
-        match self.weights.cache.blocks.get_mut(&chunk) {
+        match self.weights.cache.block(chunk) {
             Some(block) if block.state == State::Wanted && !self.weights.in_step => {
                 block.state = State::Urged;
                 self.sequencer.want(chunk, &IdSet::default(), true);
@@ -222,7 +223,7 @@ impl Manager {
     /// Frees the block of `chunk`, if it is ready and no operator is using it.
     fn drop_block(&mut self, chunk: ChunkId, pins: Pins<'_>) -> bool {
         let idle = self.weights.cache.state(chunk) == Some(State::Ready) && pins.revoke(chunk);
-        if idle && let Some(block) = self.weights.cache.blocks.remove(&chunk) {
+        if idle && let Some(block) = self.weights.cache.remove(chunk) {
             self.memory.pools.erase(block.pool, block.place);
         }
         idle
@@ -232,9 +233,9 @@ impl Manager {
     pub(super) fn outdate(&mut self, chunk: ChunkId, pins: Pins<'_>) -> Result<(), Error> {
         self.weights.has_asked_for_all = false;
         self.drop_block(chunk, pins);
-        match self.weights.cache.blocks.get(&chunk) {
-            // Another thread of the trainer is reading it. As in plain PyTorch, it will see the weights change.
-            Some(&Block { pool, place, state: State::Ready }) => {
+        match self.weights.cache.block(chunk) {
+            // The trainer still holds it, as in another thread. As in plain PyTorch, it will see the weights change.
+            Some(&mut Block { pool, place, state: State::Ready }) => {
                 pins.hide(chunk);
                 self.want(chunk, pool, place)
             }
@@ -249,9 +250,13 @@ impl Manager {
         self.weights.in_step &= for_all;
         let (has_asked, reaches_all) = (receivers.contains(self.shards.member), self.queue.trainers_launch());
         if reaches_all && let Some((pool, place)) = self.free_block(chunk) {
-            self.weights.cache.blocks.insert(chunk, Block { pool, place, state: State::Wanted });
+            self.weights.cache.insert(
+                chunk,
+                Block { pool, place, state: State::Wanted },
+                &self.weights.forecast,
+            );
         }
-        let (place, then) = match self.weights.cache.blocks.get_mut(&chunk) {
+        let (place, then) = match self.weights.cache.block(chunk) {
             _ if !has_asked && !reaches_all => (None, Then::Nothing),
             Some(block) if matches!(block.state, State::Wanted | State::Urged) => {
                 block.state = State::Loading;
@@ -295,7 +300,7 @@ impl Manager {
     }
 
     pub(super) fn publish(&mut self, chunk: ChunkId, pins: Pins<'_>) {
-        if let Some(block) = self.weights.cache.blocks.get_mut(&chunk) {
+        if let Some(block) = self.weights.cache.block(chunk) {
             block.state = State::Ready;
             pins.publish(chunk, block.place);
         }

@@ -21,6 +21,8 @@ pub(crate) struct Forecast {
     /// The entry of `expected` that should come next.
     cursor: usize,
     strayed: bool,
+    /// How often the cursor has gone back. In between, a chunk's next use changes only when the cursor passes it.
+    rewinds: u64,
     /// What followed each optimizer's last step. A GAN's two halves differ, but each repeats.
     traces: BTreeMap<OptimizerId, Vec<ChunkId>>,
     last_stepped: Option<OptimizerId>,
@@ -32,7 +34,7 @@ impl Forecast {
         let forward = Vec::from_iter(chunks);
         // A deleted chunk may still be in the cache.
         let count = forward.last().map_or(0, |last| last + 1).max(self.occurrences.len());
-        *self = Self { occurrences: vec![Vec::new(); count], ..Self::default() };
+        *self = Self { occurrences: vec![Vec::new(); count], rewinds: self.rewinds, ..Self::default() };
         self.expect(forward.iter().chain(forward.iter().rev().skip(1)).copied().collect());
     }
 
@@ -55,6 +57,7 @@ impl Forecast {
         }
         self.strayed |= self.expected.get(self.cursor) != Some(&chunk);
         if let Some(at) = self.next_occurrence(chunk).or(self.occurrences[chunk].first().copied()) {
+            self.rewinds += u64::from(at < self.cursor);
             self.cursor = at + 1;
         }
     }
@@ -75,8 +78,19 @@ impl Forecast {
 
     /// How many uses of other chunks are expected before the next one of `chunk`.
     pub fn distance(&self, chunk: ChunkId) -> usize {
+        let at = self.next_use(chunk);
+        if at == usize::MAX { at } else { at - self.cursor }
+    }
+
+    /// The same, counted from the start of the step.
+    pub fn next_use(&self, chunk: ChunkId) -> usize {
         let in_next_step = || self.occurrences[chunk].first().map(|at| at + self.expected.len());
-        self.next_occurrence(chunk).or_else(in_next_step).map_or(usize::MAX, |at| at - self.cursor)
+        self.next_occurrence(chunk).or_else(in_next_step).unwrap_or(usize::MAX)
+    }
+
+    /// How often it has gone back, and how many uses of the step are past.
+    pub fn position(&self) -> (u64, usize) {
+        (self.rewinds, self.cursor)
     }
 
     /// Whether this step has so far gone as expected.
@@ -107,6 +121,7 @@ impl Forecast {
             self.occurrences[chunk].push(at);
         }
         (self.expected, self.cursor, self.strayed) = (trace, 0, false);
+        self.rewinds += 1;
     }
 }
 

@@ -8,7 +8,7 @@ use crate::memory::pins::{MAX_SLAB_BYTES, MAX_SLABS};
 use crate::memory::store::BufferStore;
 use crate::{Config, Error, Field, PUSHES, Place, Sizes, SlabId};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Pool {
     /// The cache's equal blocks.
     Floating,

@@ -1,5 +1,6 @@
 //! Plays a step through the cache, and counts what moves.
 
+use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
 use super::Planner;
@@ -96,7 +97,8 @@ fn misses<'a>(chunks: &'a [Chunk], mut pools: Pools, trace: &[ChunkId]) -> Vec<&
     for _ in 0..2 {
         forecast.stepped(0);
         missed.clear();
-        for (_, block) in cache.blocks.extract_if(.., |&chunk, _| chunks[chunk].trainable) {
+        let trained = (0..chunks.len()).filter(|&chunk| chunks[chunk].trainable);
+        for block in trained.filter_map(|chunk| cache.remove(chunk)) {
             pools.erase(block.pool, block.place);
         }
         for &chunk in trace {
@@ -106,13 +108,17 @@ fn misses<'a>(chunks: &'a [Chunk], mut pools: Pools, trace: &[ChunkId]) -> Vec<&
             }
             missed.push(&chunks[chunk]);
             let (pool, bytes) = (chunks[chunk].pool(), chunks[chunk].block_bytes);
-            let place = pools.insert(pool, bytes).or_else(|| {
-                cache.victims(pool, &forecast).find_map(|victim| {
-                    pools.erase(pool, cache.blocks.remove(&victim)?.place);
-                    pools.insert(pool, bytes)
-                })
-            });
-            cache.blocks.extend(place.map(|place| (chunk, Block { pool, place, state: State::Ready })));
+            let mut place = pools.insert(pool, bytes);
+            while place.is_none()
+                && let Some((_, Reverse(victim))) = cache.victim(pool, &forecast, None)
+                && let Some(block) = cache.remove(victim)
+            {
+                pools.erase(pool, block.place);
+                place = pools.insert(pool, bytes);
+            }
+            if let Some(place) = place {
+                cache.insert(chunk, Block { pool, place, state: State::Ready }, &forecast);
+            }
         }
     }
     missed
