@@ -17,6 +17,7 @@ from pathlib import Path
 import bench_tables
 import psutil
 from bench_delay import delay
+from bench_host import host
 from bench_large import large
 from bench_operator import operator
 from bench_recovery import recovery
@@ -76,6 +77,7 @@ PARTS = {
     part.__name__: part
     for part in (
         training,
+        host,
         variants,
         muon,
         clipping,

@@ -24,9 +24,10 @@ TIMEOUT_S = 1800
 # For each parameter, the update reads a gradient, a master weight and two moments, and writes a working
 # weight and the last three. In fp32, where the master is the working weight, that comes to the same.
 UPDATE_BYTES = 2 * (2 + 3 * 4)
+STATE_BYTES = 4 * 4
 
 # The disk is probed as two sidecars use it.
-PROBE_THREADS, PROBE_BLOCK_BYTES, PROBE_BLOCKS = 8, 8 << 20, 1024
+PROBE_THREADS, PROBE_BLOCK_BYTES = 8, 8 << 20
 
 
 @contextlib.contextmanager
@@ -55,18 +56,22 @@ def memory_limit():
         group.rmdir()
 
 
-def disk_rates(folder):
-    """Bytes per second with direct IO: reading, writing, and both at once."""
+def disk_rates(folder, size):
+    """Bytes per second with direct IO: reading, writing, and both at once.
+
+    The file is as large as the state, since a disk's own cache makes it quicker on a smaller one.
+    """
+    count = size // PROBE_BLOCK_BYTES
     with tempfile.NamedTemporaryFile(dir=folder) as file, ThreadPoolExecutor(PROBE_THREADS) as pool:
         direct = os.open(file.name, os.O_RDWR | os.O_DIRECT)
-        os.posix_fallocate(direct, 0, PROBE_BLOCKS * PROBE_BLOCK_BYTES)
+        os.posix_fallocate(direct, 0, count * PROBE_BLOCK_BYTES)
 
         def rate(*calls):
             def stream(first):
                 buffer = mmap.mmap(-1, PROBE_BLOCK_BYTES, mmap.MAP_PRIVATE)
                 buffer.madvise(mmap.MADV_HUGEPAGE)
                 buffer.write(os.urandom(PROBE_BLOCK_BYTES))
-                blocks = range(first, PROBE_BLOCKS, PROBE_THREADS)
+                blocks = range(first, count, PROBE_THREADS)
                 return sum(
                     call(direct, [buffer], block * PROBE_BLOCK_BYTES) for block in blocks for call in calls
                 )
@@ -101,8 +106,8 @@ def large(args):
             subprocess.run([sys.executable, TRAINER, "write", str(layers), folder / "weights"], check=True)
             # In fp32 the floor's weights and gradients would not fit in memory.
             floor = run("floor", precision, layers, folder)[0] if precision == "bf16" else None
-            read, write, both = disk_rates(folder)
             ranks, (peak, _) = run("shardkeep", precision, layers, folder)
+            read, write, both = disk_rates(folder, STATE_BYTES * ranks[0]["parameters"])
         if not all(rank["losses"][-1] < rank["losses"][0] for rank in ranks):
             raise SystemExit(f"the loss did not fall: {ranks}")
         floor_s, step_s = (

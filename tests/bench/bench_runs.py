@@ -97,7 +97,9 @@ def peak_mib(rounds: list[Run]) -> int:
     return max(run.peaks.pss_bytes for run in rounds) >> 20
 
 
-def run_ranks(commands: list[tuple[list, dict]], folder: Path, timeout_s: float) -> tuple[list[dict], Peaks]:
+def run_ranks(
+    commands: list[tuple[list, dict]], folder: Path, timeout_s: float, reads_memory: bool = True
+) -> tuple[list[dict], Peaks]:
     """Returns what each rank has left in `folder`, and the peak memory."""
     with contextlib.ExitStack() as stack:
         log = stack.enter_context((folder / "log").open("w"))
@@ -105,6 +107,8 @@ def run_ranks(commands: list[tuple[list, dict]], folder: Path, timeout_s: float)
         for argv, env in commands:
             processes.append(subprocess.Popen(argv, env=env, stdout=log, stderr=log, start_new_session=True))
             stack.callback(stop, processes[-1])
+        if not reads_memory:
+            (folder / "all.timing").touch()
         peaks = watch(processes, folder, timeout_s)
         if any(process.poll() != 0 for process in processes):
             output = (folder / "log").read_text(errors="replace")[-4000:]

@@ -13,7 +13,7 @@ from types import ModuleType
 import psutil
 import torch
 import torch.distributed as dist
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GradientCheckpointingLayer
 
 TOKENS = 128
 ADAMW = {"lr": 5e-5, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
@@ -76,12 +76,15 @@ def ddp(model, dtype, recipe):
     return usual_step(forward, model, optimizers, torch.nn.utils.clip_grad_norm_)
 
 
+def blocks(model):
+    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+
 def shard_blocks(model, dtype):
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),))
-    blocks = [module for module in model.modules() if type(module).__name__ in model._no_split_modules]
-    for module in [*blocks, model]:
+    for module in [*blocks(model), model]:
         fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(param_dtype=dtype))
 
 
@@ -125,6 +128,9 @@ def shardkeep(model, _dtype, recipe):
     return usual_step(model, model, optimizers, library.clip_grad_norm_)
 
 
+CONTENDERS = {contender.__name__: contender for contender in (floor, ddp, fsdp2, deepspeed, shardkeep)}
+
+
 def await_standby():
     """Its imports are part of starting up, and would take a core from the timed steps."""
     for sibling in psutil.Process().parent().children():
@@ -150,10 +156,9 @@ def load(name, steps, rank, world, sequences):
 
 
 def main():
-    contenders = {contender.__name__: contender for contender in (floor, ddp, fsdp2, deepspeed, shardkeep)}
     dtypes = {"bf16": torch.bfloat16, "fp32": torch.float32}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("contender", choices=contenders)
+    parser.add_argument("contender", choices=CONTENDERS)
     parser.add_argument("precision", choices=dtypes)
     parser.add_argument("model")
     parser.add_argument("sequences", type=int)
@@ -161,7 +166,7 @@ def main():
     parser.add_argument("steps", type=int)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--waits", action="store_true", help="also ask the sidecar for its waits, each step")
-    parser.add_argument("--recipe", choices=["adamw", "muon", "stock-clip"], default="adamw")
+    parser.add_argument("--recipe", choices=["adamw", "compiled", "muon", "stock-clip"], default="adamw")
     args = parser.parse_args()
     if (args.recipe, args.precision) == ("muon", "fp32"):
         orthogonalize_in_fp32()
@@ -169,7 +174,9 @@ def main():
 
     model, batches = load(args.model, end + MEMORY_STEPS, rank, int(os.environ["WORLD_SIZE"]), args.sequences)
     result = {"parameters": model.num_parameters()}
-    train = contenders[args.contender](model, dtypes[args.precision], args.recipe)
+    for block in blocks(model) if args.recipe == "compiled" else ():
+        block.compile()
+    train = CONTENDERS[args.contender](model, dtypes[args.precision], args.recipe)
     if args.contender == "shardkeep":
         from shardkeep import resumable, stats
 
