@@ -53,6 +53,11 @@ def outcome(sandbox):
     return json.loads((sandbox.folder / "outcome").read_bytes())
 
 
+def test_a_pod_keeps_compiled_kernels_beside_its_socket(sandbox):
+    _, launcher = start_pod(sandbox, "import os; print(os.environ['TORCHINDUCTOR_CACHE_DIR'])")
+    assert launcher.exits(0).stdout == f"{sandbox.folder / 'socket.inductor'}\n"
+
+
 def test_the_sidecar_serves_its_status_after_the_job_and_exits_0_on_sigterm(sandbox):
     trainer = "import os; print(os.environ['PYTHONPATH'])"
     sidecar, launcher = start_pod(sandbox, trainer, "--python-path", "/client", env={"PYTHONPATH": "/theirs"})

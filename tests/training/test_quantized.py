@@ -114,5 +114,12 @@ def test_the_tensors_inside_a_subclass_of_torchao_are_sharded(job, monkeypatch):
     inputs, other = torch.randn(3, WIDTH), build()
     other.load_state_dict(twins.model.state_dict())
     frozen_base.load_state_dict(twins.plain[1].state_dict())
-    for model in (twins.model, other, copy.deepcopy(twins.model), nn.Sequential(other[0], frozen_base)):
+    compiled = torch.compile(twins.model, backend="aot_eager", fullgraph=True)
+    for model in (
+        twins.model,
+        compiled,
+        other,
+        copy.deepcopy(twins.model),
+        nn.Sequential(other[0], frozen_base),
+    ):
         assert_close(model(inputs), twins.plain(inputs))

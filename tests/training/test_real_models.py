@@ -7,7 +7,7 @@ import torch.distributed as dist
 import transformers
 from jobs import BF16, TWO, on
 from torch.testing import assert_close
-from twins import EXPERTS, Twins, join_group
+from twins import Twins, join_group
 
 import shardkeep
 
@@ -21,9 +21,7 @@ def llama():
 
 
 def mixtral():
-    return transformers.MixtralForCausalLM(
-        transformers.MixtralConfig(**DECODER, **EXPERTS, num_local_experts=4)
-    )
+    return transformers.MixtralForCausalLM(transformers.MixtralConfig(**DECODER, num_local_experts=4))
 
 
 def bert():
@@ -97,8 +95,9 @@ def test_lora_trains_fp32_adapters_on_a_bf16_base(job, reentrant):
         base.enable_input_require_grads()
         return peft.get_peft_model(base, peft.LoraConfig(r=4, target_modules="all-linear")).train()
 
-    # This update is exact. AdamW's last bit could tip a rounding to bf16 in the next pass.
+    # SGD's update is exact. AdamW's last bit could tip a rounding to bf16 in a second pass.
     twins = Twins(build, lambda model: torch.optim.SGD(model.parameters(), 0.5)).train(predict, steps=2)
+    Twins(build).train(predict, steps=1)
     assert {(p.dtype, p.requires_grad) for p in twins.model.parameters()} == {
         (torch.bfloat16, False),
         (torch.float32, True),

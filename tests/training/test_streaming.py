@@ -12,7 +12,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.testing import assert_close
-from twins import EXPERTS, mlp, once
+from twins import mlp, once
 
 import shardkeep
 
@@ -28,7 +28,7 @@ MODELS = {
     ),
     "mixtral": (
         transformers.MixtralForCausalLM,
-        {"intermediate_size": 8, "num_key_value_heads": 2, "num_local_experts": 12} | EXPERTS,
+        {"intermediate_size": 8, "num_key_value_heads": 2, "num_local_experts": 12},
     ),
 }
 

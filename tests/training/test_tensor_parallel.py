@@ -84,6 +84,14 @@ def test_parallelize_module_equals_the_unsplit_model_and_saves_whole(job, folder
 
 
 @on(SLICED)
+def test_a_split_model_may_be_compiled(job):
+    model, plain = split(block()), block()
+    optimizers = adamw(model), adamw(plain)
+    shardkeep.shard(model, optimizers[0]).compile(backend="aot_eager", fullgraph=True)
+    train(model, optimizers[0], plain, optimizers[1], steps=2)
+
+
+@on(SLICED)
 def test_each_slice_takes_its_part_of_streamed_or_drawn_weights(job, folder):
     def rule(module):
         for parameter in module.parameters(recurse=False):

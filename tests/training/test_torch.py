@@ -32,7 +32,15 @@ def torchs_names():
     objects = [torch, torch._C, torch.autograd, torch.autograd.Variable, torch.ops.aten.add.Tensor]
     objects += [layer, *_torch.forward_pre_hooks(layer), layer.bias, nn.GRU(1, 1), optimizer, scheduler]
     objects += [DataLoader([0]), iter(DataLoader([0])), dist.distributed_c10d, dist.ProcessGroup]
-    objects += [torch._C._distributed_c10d, DTensor]
+    objects += [
+        torch._C._distributed_c10d,
+        DTensor,
+        torch._C._autograd,
+        torch.amp,
+        torch.overrides,
+        torch._dynamo,
+    ]
+    objects += [torch.autograd.Function._backward_cls]
     return {name for each in objects for name in dir(each)}
 
 
@@ -51,6 +59,8 @@ def test_every_private_name_is_still_there():
     absent = {text for name, text in used if name not in torchs_names() and not hasattr(torch.ops.aten, name)}
     # Builds with no CUDA lack the first, and the second is Python's.
     absent -= {"torch._C._cuda_getCurrentRawStream", "sys._getframe"}
+    if torch.__version__ < (2, 8):
+        absent = {text for text in absent if "_top_saved_tensors_default_hooks" not in text}
     assert not absent, MEND
 
 
@@ -74,7 +84,9 @@ def test_a_tensor_with_no_memory_gets_every_operator_and_can_pass_for_a_paramete
         def __torch_dispatch__(cls, op, *_, **__):
             raise LookupError(op)
 
-    spy = Spy.without_memory((2, 3), (1, 2), 4, dtype=torch.float32, device=torch.device("cpu"))
+    spy = Spy.without_memory(
+        torch.empty(10).as_strided((2, 3), (1, 2), 4), torch.float32, torch.device("cpu")
+    )
     assert (spy.stride(), spy.storage_offset(), isinstance(spy, nn.Parameter)) == ((1, 2), 4, True), MEND
     with pytest.raises(LookupError, match=r"aten\.sin"):
         spy.sin()

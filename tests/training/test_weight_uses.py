@@ -270,25 +270,6 @@ def test_threads_may_take_turns_at_backward_but_not_overlap(job):
 
 
 @on(TWO)
-def test_torch_compile_breaks_its_graph_at_weights_and_gives_the_same_result(job):
-    def backend(graph, inputs):
-        graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
-
-    def forward(model, x):
-        return model[1][0](model[0][0](x).sin() * 2).cos().sum()
-
-    graphs = []
-    compiled = torch.compile(forward, backend=backend)
-    twins = Twins()
-    twins.train(lambda model, *_: (compiled if model is twins.model else forward)(model, batch()).backward())
-    assert graphs
-    torch.compiler.reset()
-    with pytest.raises(torch._dynamo.exc.Unsupported):
-        torch.compile(forward, backend=backend, fullgraph=True)(twins.model, batch())
-
-
-@on(TWO)
 def test_copies_of_a_sharded_model_are_plain(job):
     twins = Twins().train(steps=1)
     for plain in (copy.deepcopy(twins.model), pickle.loads(pickle.dumps(twins.model))):

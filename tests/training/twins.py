@@ -10,8 +10,6 @@ from torch.testing import assert_close
 
 import shardkeep
 
-# With an older PyTorch, the usual experts of transformers ask for a weight's address.
-EXPERTS = {"experts_implementation": "eager"} if torch.__version__ < (2, 11) else {}
 WIDTH = 16
 
 

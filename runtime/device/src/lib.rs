@@ -2,12 +2,14 @@
 
 pub mod cpu;
 pub mod cuda;
+mod reservation;
 
 use std::io;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+pub use reservation::{Reservation, reserve};
 use serde::{Deserialize, Serialize};
 use shardkeep_core::{Dtype, Update};
 

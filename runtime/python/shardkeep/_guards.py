@@ -12,8 +12,10 @@ from torch.nn.modules.module import (
 from torch.nn.parallel import DistributedDataParallel
 
 from . import _torch
+from ._compile import backend
 from ._native import Error
 from ._optim import optimizer
+from ._params import kernels
 from ._params.gradients import ShardedParameter
 from ._resume import loop
 from ._runtime import watchdog
@@ -23,6 +25,8 @@ from ._runtime import watchdog
 def install() -> None:
     watchdog.watch()
     optimizer.intercept_steps()
+    backend.install()
+    kernels.watch_functions()
     register_module_parameter_registration_hook(_refuse_replacement)
     register_module_module_registration_hook(_refuse_wrapper)
     _torch.patch("flatten", _unless_sharded)

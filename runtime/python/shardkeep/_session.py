@@ -65,8 +65,14 @@ class Session:
 
     def __getitem__(self, kind: type[T]) -> T:
         """The state of one subject, made at first use. Its class stays beside the code that changes it."""
-        part: T = self._parts[kind] if kind in self._parts else self._parts.setdefault(kind, kind())
+        try:
+            part: T = self._parts[kind]
+        except KeyError:
+            part = self._parts.setdefault(kind, kind())
         return part
+
+    def forget(self, kind: type) -> None:
+        self._parts.pop(kind, None)
 
     @property
     def models(self) -> list[Model]:

@@ -19,7 +19,7 @@ from ._io import initialize, load, pretrained, recipe, save
 from ._native import Error
 from ._optim import garbage
 from ._optim import optimizer as _optimizer
-from ._params import casts, hooks, parameter, precision, quantized, slices
+from ._params import casts, hooks, kernels, parameter, precision, quantized, slices
 from ._params.gradients import ShardedParameter
 from ._params.survey import survey
 from ._params.weight import exact, refuse_max_norm
@@ -168,6 +168,7 @@ def _move(tensor: torch.Tensor, stored: Stored, loader: Loader | None) -> Sharde
 
 def _attach(model: nn.Module, optimizers: list[Optimizer]) -> None:
     _hook_modules(model)
+    kernels.hook_modules(model)
     sharded = [
         leaf
         for name, tensor in model.named_parameters()

@@ -4,17 +4,27 @@
 """
 
 import contextlib
+import copy
+import functools
+import operator
 import sys
 import traceback
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch._C._distributed_c10d import HashStore as HashStore
+from torch._dynamo import eval_frame, output_graph
+from torch._dynamo.utils import to_fake_tensor
+from torch._dynamo.variables import builder
+from torch._guards import TracingContext, tracing
 from torch._ops import OpOverload as OpOverload
+from torch.autograd.function import BackwardCFunction
 from torch.distributed import distributed_c10d as c10d
+from torch.fx import GraphModule, Interpreter, Node
+from torch.fx.passes.split_module import split_module
 from torch.optim.swa_utils import AveragedModel
 from torch.utils._foreach_utils import _foreach_supported_types
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass as is_traceable_wrapper_subclass
@@ -27,6 +37,7 @@ Batches = _BaseDataLoaderIter
 
 T = TypeVar("T", bound=torch.Tensor)
 W = TypeVar("W", bound="Wrapper")
+F = TypeVar("F", bound=Callable[..., Any])
 
 # Patches
 
@@ -44,6 +55,10 @@ PATCHED: dict[str, tuple[Any, str]] = {
     # To bring a loader's iterator back to its place after a restart.
     "loader_iter": (DataLoader, "__iter__"),
     "loader_next": (Batches, "__next__"),
+    # To have weights traced as plain tensors, and to give them memory when the graph runs.
+    "dynamo_value": (builder.VariableBuilder, "_wrap"),
+    "dynamo_proxy": (builder, "wrap_fx_proxy"),
+    "dynamo_backend": (output_graph.OutputGraph, "call_user_compiler"),
     # Only inside `empty_weights`.
     "new_parameter": (nn.Parameter, "__new__"),
     # On GPUs, to see a stream fall behind other ranks; and inside `profile`.
@@ -67,7 +82,8 @@ def patch(name: str, wrap: Callable[[Any], Any]) -> contextlib.ExitStack[Any]:
 
 _NO_MEMORY = (
     "a sharded parameter and its gradient have no memory of their own; in place of `other.data = p.data`, "
-    "write other.data.copy_(p.data), and get an address with shardkeep.gathered()"
+    "write other.data.copy_(p.data), and call a C++ extension from a torch.autograd.Function or inside "
+    "shardkeep.gathered()"
 )
 
 
@@ -77,11 +93,16 @@ class Wrapper(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
-    def without_memory(cls: type[W], *layout: Any, dtype: torch.dtype, device: torch.device) -> W:
-        """`layout` is a shape, and then optionally strides and an offset."""
-        tensor = torch.Tensor._make_wrapper_subclass(cls, *layout, dtype=dtype, device=device)  # type: ignore[misc]
+    def without_memory(cls: type[W], layout: torch.Tensor, dtype: torch.dtype, device: torch.device) -> W:
+        """It has the shape, the strides and the offset of `layout`."""
+        # A view must be an inference tensor exactly if its base is, and parameters never are.
+        if torch.is_inference_mode_enabled():
+            with torch.inference_mode(False):
+                return cls.without_memory(layout, dtype, device)
+        geometry = layout.shape, layout.stride(), layout.storage_offset()
+        tensor = torch.Tensor._make_wrapper_subclass(cls, *geometry, dtype=dtype, device=device)
         # After `plain.data = tensor`, which has no hook, a kernel would follow a null pointer.
-        torch._C._set_storage_data_ptr_access_error_msg(tensor.untyped_storage()._cdata, _NO_MEMORY)
+        torch._C._set_storage_data_ptr_access_error_msg(torch._C._storage_address(tensor), _NO_MEMORY)  # type: ignore[attr-defined]
         return tensor
 
 
@@ -94,9 +115,11 @@ class CountsAsParameter:
 # The C++ tensor's own attributes, for a subclass that overrides them.
 REAL_GRAD: Any = torch._C.TensorBase.grad
 REAL_REQUIRES_GRAD: Any = torch._C.TensorBase.requires_grad
+set_memory: Callable[[torch.Tensor, torch.Tensor], None] = cast(Any, torch._C.TensorBase.data).__set__
+"""`tensor.data = other`, after which `tensor` still has its class, its version and its place in autograd."""
 
 is_alias_of: Callable[[torch.Tensor, torch.Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
-storage_at = torch._C._construct_storage_from_data_pointer
+storage_at: Callable[..., torch.UntypedStorage] = torch._C._construct_storage_from_data_pointer  # type: ignore[assignment]
 
 
 def as_subclass(kind: type[T], value: torch.Tensor, requires_grad: bool) -> T:
@@ -165,6 +188,10 @@ def allow_foreach(kind: type[torch.Tensor]) -> None:
     _foreach_supported_types.append(kind)
 
 
+native: Callable[[OpOverload], Callable[..., Any]] = operator.attrgetter("_op")
+"""The operator with no Python around it."""
+
+
 def schema(op: OpOverload) -> Any:
     return op._schema
 
@@ -179,6 +206,90 @@ def is_composite(op: OpOverload, device: torch.device) -> bool:
     return has_kernel("CompositeImplicitAutograd") and not any(map(has_kernel, own))
 
 
+def decompose(op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """`op.decompose` would prefer what was written for compilers, which calls no fused kernel."""
+    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack
+push_function_mode: Callable[[Any], None] = torch.overrides._push_mode
+pop_function_mode: Callable[[], Any] = torch.overrides._pop_mode
+
+# Compilers
+
+ENTER_AUTOCAST = torch.amp._enter_autocast  # type: ignore[attr-defined]
+is_inside_transform = torch._C._functorch.is_functorch_wrapped_tensor
+
+
+def not_compiled(function: F) -> F:
+    """Dynamo may trace it for a caller, but makes no graph of it alone."""
+    eval_frame.skip_code(function.__code__)
+    return function
+
+
+def outside_graphs(function: F) -> F:
+    """`torch.compiler.disable`, at a tenth of its cost for each call."""
+    set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        callback = set_eval_frame(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            set_eval_frame(callback)
+
+    vars(call)["_torchdynamo_disable"] = True
+    return cast(F, not_compiled(call))
+
+
+def inductor_uses_cuda_graphs(backend: Any) -> bool:
+    if getattr(backend, "__name__", "") != "inductor":
+        return False
+    from torch._inductor import config
+
+    return bool(getattr(backend, "config", {}).get("triton.cudagraphs", config.triton.cudagraphs))
+
+
+def as_fakes(inputs: list[Any]) -> list[Any]:
+    """The inputs of the graph that a backend is compiling, as tensors with no values."""
+    mode: Any = TracingContext.get().fake_mode
+    return [to_fake_tensor(value, mode) if isinstance(value, torch.Tensor) else value for value in inputs]
+
+
+def compile_in_parts(
+    graph: GraphModule, parts: dict[Node, int], fakes: list[Any], backend: Any, wrap: Callable[[Any], Any]
+) -> GraphModule:
+    """Gives each part to `backend`, and returns a graph that calls `wrap` of each result in turn."""
+    whole, shared = (
+        split_module(graph, graph, parts.__getitem__, keep_original_order=True),
+        TracingContext.get(),
+    )
+
+    class Compiler(Interpreter):
+        def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
+            part: Any = whole.get_submodule(target)
+            [output] = part.graph.find_nodes(op="output")
+            is_single = isinstance(output.args[0], Node)
+            output.args = (output.args if is_single else output.args[0] or (),)
+            part.recompile()
+            # A backward is compiled later, from what its forward has left in the context.
+            context = copy.copy(shared)
+            context.fw_metadata, context.fakify_first_call = None, True
+            with tracing(context):
+                compiled = backend(part, list(args))
+                # After AOTAutograd, the first call gives fakes with the strides of the real results.
+                with cast(Any, shared.fake_mode):
+                    results = (compiled if context.fw_metadata else part)(*args)
+            run = wrap(compiled)
+            delattr(whole, target)
+            setattr(whole, target, (lambda *inputs: run(*inputs)[0]) if is_single else run)
+            return results[0] if is_single else results
+
+    Compiler(whole).run(*fakes)
+    return whole
+
+
 # Autograd
 
 backward_id = torch._C._current_graph_task_id
@@ -186,6 +297,34 @@ backward_id = torch._C._current_graph_task_id
 current_node: Callable[[], Any] = torch._C._current_autograd_node
 accumulates_everywhere: Callable[[], bool] = torch.autograd._is_checkpoint_valid
 """False under `autograd.grad` and `backward(inputs=...)`."""
+
+
+SAVED_TENSORS: Any = torch._C._FunctionBase.saved_tensors
+
+
+def before_functions(prepare: Callable[[Any, Any], None]) -> None:
+    """Calls `prepare` with each `autograd.Function` and the class of its `ctx`, when it is first applied."""
+
+    @outside_graphs
+    def start(context: Any) -> None:
+        kind = type(context)
+        kind.__init__ = object.__init__
+        prepare(kind._forward_cls, kind)
+
+    BackwardCFunction.__init__ = start  # type: ignore[method-assign, assignment]
+
+
+_top_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+
+
+def can_nest_saved_tensor_hooks() -> bool:
+    """Before 2.8, PyTorch does not tell which hooks there are already."""
+    return _top_hooks is not None and torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
+
+
+def saved_tensor_hooks() -> tuple[Any, Any] | None:
+    """The functions that pack and unpack what autograd saves, if any."""
+    return _top_hooks(False) if _top_hooks else None
 
 
 def is_in_backward() -> bool:
@@ -236,6 +375,15 @@ def uncompiled(module: nn.Module) -> nn.Module:
 
 def own_buffers(module: nn.Module) -> dict[str, torch.Tensor | None]:
     return module._buffers
+
+
+def module_parts(module: nn.Module) -> list[Any]:
+    """Its attributes, parameters, buffers and children with their names, and the numbers of its hooks."""
+    held, parameters, buffers, children = vars(module), module._parameters, module._buffers, module._modules
+    parts = [*held, *held.values(), *children, *children.values(), *buffers, *buffers.values()]
+    for name, parameter in parameters.items():
+        parts += name, parameter, parameter is not None and REAL_REQUIRES_GRAD.__get__(parameter)
+    return [*parts, *module._forward_pre_hooks, *module._forward_hooks]
 
 
 def forward_hooks(module: nn.Module) -> list[Any]:

@@ -2,6 +2,7 @@
 
 mod client;
 mod files;
+mod reservation;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -106,7 +107,7 @@ mod _native {
         find_weights, local_path, publish_folder, read_header, read_index, stage_folder, write_header,
     };
     #[pymodule_export]
-    use super::{Error, Identity, client::Client, main, write_timeline};
+    use super::{Error, Identity, client::Client, main, reservation::Reservation, write_timeline};
 
     #[pymodule_export]
     const EXIT_VARIABLE: &str = shardkeep_protocol::EXIT_VARIABLE;

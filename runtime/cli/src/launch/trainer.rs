@@ -122,7 +122,10 @@ pub fn prepare(command: &mut Command, Launch { args, script, assignment }: Launc
     if let Some(threads) = threads_per_rank(assignment.ranks_per_pod) {
         command.env("OMP_NUM_THREADS", threads);
     }
+    let compile_cache = absolute(&args.socket).with_extension("inductor").to_string_lossy().into_owned();
     let defaults = [
+        // In a pod, /tmp is lost when the container restarts, and the socket's volume is not.
+        ("TORCHINDUCTOR_CACHE_DIR", &*compile_cache, args.supervisor.is_none()),
         ("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1", true),
         // Otherwise glibc keeps freed tensors in its heap, between what each layer has saved.
         ("MALLOC_MMAP_THRESHOLD_", "131072", assignment.is_short_of_memory),

@@ -146,3 +146,20 @@ fn arrays_that_are_measured_together_get_the_bits_that_they_get_alone() {
 fn a_gpu_is_found_by_its_uuid() {
     assert_eq!(cuda::find(cuda::uuid(0).unwrap()).unwrap(), 0);
 }
+
+#[test]
+#[ignore = "needs a CUDA driver"]
+fn a_reservation_takes_memory_only_while_it_is_committed_and_keeps_its_address() {
+    let context = cuda().context();
+    let huge = 2 * context.free_bytes().unwrap();
+    let mut too_large = shardkeep_device::reserve(huge, Some(context)).unwrap();
+    assert!(too_large.commit().is_err());
+    let mut reservation = shardkeep_device::reserve(100, Some(context)).unwrap();
+    let address = reservation.address();
+    for _ in 0..2 {
+        reservation.commit().unwrap();
+        reservation.decommit().unwrap();
+        assert_ne!(shardkeep_device::reserve(100, Some(context)).unwrap().address(), address);
+    }
+    assert_eq!(reservation.address(), address);
+}

@@ -4,12 +4,13 @@ import json
 
 from .._params import gradients
 from .._resume import serialize, state
-from .._runtime import lifetime
+from .._runtime import leases, lifetime
 from .._session import session
 
 
 def release() -> None:
     """The sidecars free each of them once every rank has called this."""
+    leases.end()
     numbers = set()
     for registration in lifetime.report_garbage():
         gradients.forget(registration)

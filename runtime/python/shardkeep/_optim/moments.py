@@ -27,7 +27,7 @@ class Sealed(_torch.Wrapper):
     @classmethod
     def of(cls, parameter: ShardedParameter, name: str) -> "Sealed":
         shape = () if name == "step" else parameter.shape
-        sealed = cls.without_memory(shape, dtype=torch.float32, device=parameter.device)
+        sealed = cls.without_memory(torch.empty(shape, device="meta"), torch.float32, parameter.device)
         sealed.parameter = parameter
         return sealed
 

@@ -18,7 +18,7 @@ from .._native import Error
 from .._params import gradients, lost_writes
 from .._params.gradients import ShardedParameter
 from .._resume import loop
-from .._runtime import memory, standby
+from .._runtime import addresses, memory, standby
 from .._runtime.device import device
 from .._runtime.watchdog import started
 from .._session import session
@@ -124,6 +124,7 @@ def intercept_steps() -> None:
     skips.watch_exit()
 
 
+@_torch.outside_graphs
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Steps inside the closure. The optimizer's own code then finds no gradients, and does nothing."""
     if (own := custom.of(optimizer)) and own.is_running:
@@ -141,6 +142,7 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
         return None
     closure: Callable[[], Any] | None = args[1] if len(args) > 1 else kwargs.get("closure")
 
+    @_torch.outside_graphs
     def step() -> Any:
         loss = closure() if closure else None
         _step(optimizer, custom.own_step(optimizer, loss, args[1:], kwargs))
@@ -222,10 +224,11 @@ def _step(optimizer: Optimizer, own_step: Callable[[], Any]) -> None:
             torch.cuda.empty_cache()
     gradients.settle(parameters)
     before = session.client.clock()
-    with history.committing():
-        session.client.step(json.dumps(step), started())
-    gradients.consume(parameters)
-    loop.end_step()
+    with addresses.changing(parameter._stored for parameter in parameters):
+        with history.committing():
+            session.client.step(json.dumps(step), started())
+        gradients.consume(parameters)
+        loop.end_step()
     skips.note_step(number, before, session.client.clock())
 
 
@@ -236,6 +239,7 @@ def _note_holder(optimizer: Optimizer) -> None:
             parameter._optimizers |= {number}
 
 
+@_torch.outside_graphs
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
     """In plain PyTorch the gradients would still be there, to be zeroed or for another optimizer."""
     number = session.optimizers[optimizer]

@@ -5,7 +5,6 @@ enters a module, but by each function that needs equal types and is given both. 
 the products of two fp32 tensors, which a model computes in fp32 on purpose.
 """
 
-import threading
 from collections.abc import Callable, Container, Iterable
 from typing import Any
 
@@ -14,7 +13,6 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from .. import _torch
-from .._session import session
 from . import hooks
 from .precision import working_dtype
 from .weight import Weight
@@ -24,7 +22,7 @@ _Rule = Callable[[list[torch.Tensor]], torch.dtype | None]
 
 
 def _narrow(operands: list[torch.Tensor]) -> torch.dtype:
-    is_kept_wide = any(isinstance(x, Weight) and x.dtype == torch.float32 for x in operands)
+    is_kept_wide = any(isinstance(x, (Weight, nn.Parameter)) and x.dtype == torch.float32 for x in operands)
     return torch.float32 if is_kept_wide else working_dtype()
 
 
@@ -64,6 +62,11 @@ _RULES = {name: rule for rule, names in _FUNCTIONS.items() for name in names.spl
 
 
 class _Casting(TorchFunctionMode):
+    """It is on until `module` returns."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if rule := _RULES.get(getattr(func, "__name__", "")):
@@ -88,14 +91,6 @@ def _cast(tree: Any, sources: Container[torch.dtype], dtype: torch.dtype) -> Any
     return _torch.tree_map_only(torch.Tensor, lambda x: x.to(dtype) if x.dtype in sources else x, tree)
 
 
-class _Running(threading.local):
-    """The modules with fp32 inputs that this thread is in. The mode is on while there are any."""
-
-    def __init__(self) -> None:
-        self.modules: list[nn.Module] = []
-        self.mode = _Casting()
-
-
 def hook_modules(model: nn.Module, narrowed: Container[torch.Tensor]) -> None:
     """Hooks each module with such weights: any may be called alone, as activation checkpointing does."""
     for module in model.modules():
@@ -117,28 +112,15 @@ def _cast_inputs(module: nn.Module, args: Any, kwargs: Any) -> Any:
     return _cast((args, kwargs), [torch.float32], working_dtype())
 
 
+# Dynamo traces these, so their only state is PyTorch's own stack of modes.
 def _before(module: nn.Module, args: Any, kwargs: Any) -> None:
     if any(x.dtype == torch.float32 for x in _tensors((args, kwargs))):
-        _enter(module)
+        owners = [mode.module for mode in _torch.function_modes() if isinstance(mode, _Casting)]
+        if not owners or owners[-1] is module:
+            _torch.push_function_mode(_Casting(module))
 
 
 def _after(module: nn.Module, args: Any, output: Any) -> None:
-    modules = session[_Running].modules
-    if modules and modules[-1] is module:
-        _leave()
-
-
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _enter(module: nn.Module) -> None:
-    running = session[_Running]
-    if not running.modules:
-        running.mode.__enter__()  # type: ignore[no-untyped-call]
-    running.modules.append(module)
-
-
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _leave() -> None:
-    running = session[_Running]
-    running.modules.pop()
-    if not running.modules:
-        running.mode.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+    for mode in _torch.function_modes()[-1:]:
+        if isinstance(mode, _Casting) and mode.module is module:
+            _torch.pop_function_mode()

@@ -51,7 +51,7 @@ def follow() -> None:
             node.register_prehook(functools.partial(_divert, *arguments))
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@_torch.outside_graphs
 def _divert(
     indices: torch.Tensor, padding: int, by_frequency: bool, gradients: tuple[Any, ...]
 ) -> tuple[None] | None:

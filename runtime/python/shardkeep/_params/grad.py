@@ -1,6 +1,5 @@
 """What a script gets from `p.grad`."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -39,16 +38,14 @@ class Gradient(views.View):
     @classmethod
     def of(cls, parameter: _Parameter, layout: torch.Tensor | None = None) -> "Gradient":
         layout = parameter._layout if layout is None else layout
-        geometry = layout.shape, layout.stride(), layout.storage_offset()
-        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
-            gradient = cls.without_memory(*geometry, dtype=torch.float32, device=device())
+        gradient = cls.without_memory(layout, torch.float32, device())
         gradient.parameter, gradient._generation = parameter, parameter._generation
         gradient._stored, gradient._layout = parameter._stored, layout
         return gradient
 
     @classmethod
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def __torch_dispatch__(
+    @_torch.outside_graphs
+    def __torch_dispatch__(  # type: ignore[override]
         cls, op: OpOverload, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
@@ -61,9 +58,9 @@ class Gradient(views.View):
             )
         if views.is_collective(op):
             return views.run_collective(op, args, kwargs, Gradient)
-        gradients = list(views.among((*args, *kwargs.values()), Gradient))
+        gradients = views.among((*args, *kwargs.values()), Gradient)
         if _torch.is_composite(op, device()):
-            return op.decompose(*args, **kwargs)
+            return _torch.decompose(op, args, kwargs)
         if views.changes_layout(op) or op in (aten.view.dtype, aten.view_as_complex.default):
             raise Error(f"{op} cannot be done on the gradient of {gradients[0]._stored.name}; clone() it")
         if views.is_view(op):
@@ -127,7 +124,7 @@ def _norms(
     """The sidecars measure their own parts, so no gradient moves. `others` would be dimensions."""
     if order != 2 or any(other not in (None, False) for other in others):
         return NotImplemented
-    means = _inspect(list(views.among(tensors, Gradient)))
+    means = _inspect(views.among(tensors, Gradient))
     ours = [means.norm(tensor._stored) for tensor in tensors if isinstance(tensor, Gradient)]
     norms = iter(torch.tensor(ours, dtype=dtype or torch.float32, device=device()).unbind())
     return [
@@ -137,7 +134,7 @@ def _norms(
 
 def _multiply(tensors: list[torch.Tensor], factor: Any) -> Any:
     """The sidecars only note the factor."""
-    gradients = list(views.among(tensors, Gradient))
+    gradients = views.among(tensors, Gradient)
     ids = {gradient._stored.id for gradient in gradients}
     if not ids or len(ids) < len(gradients) or (isinstance(factor, torch.Tensor) and factor.ndim):
         return NotImplemented

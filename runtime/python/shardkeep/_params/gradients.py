@@ -1,8 +1,9 @@
 """Takes gradients to the sidecar as backward makes them, and stands in for them in `p.grad`."""
 
+import contextlib
 import math
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 
 from .. import _torch
 from .._native import Error
-from .._runtime import memory
+from .._runtime import leases, memory
 from .._runtime.device import device, stream
 from .._runtime.fences import fenced_stream
 from .._runtime.lifetime import Registration
@@ -49,6 +50,8 @@ class Backwards:
     """The tensors whose `.grad` plain PyTorch would have on this rank. A step leaves it there."""
     zeroed: set[int] = field(default_factory=set)
     """Those of them that were zeroed. Unlike None, zero is a gradient, with decay and momentum."""
+    hidden_from: int | None = None
+    """The thread for which every `.grad` is None."""
 
 
 class ShardedParameter(views.View, _torch.CountsAsParameter):
@@ -95,9 +98,11 @@ class ShardedParameter(views.View, _torch.CountsAsParameter):
     def grad(self) -> torch.Tensor | None:
         # After any backward pass, even one that left this parameter out: other ranks may have used it, and
         # `zero_grad()` must act alike on all of them.
-        is_left = self._stored.id in session[Backwards].present and not self._is_stepping
+        backwards = session[Backwards]
+        is_left = self._stored.id in backwards.present and not self._is_stepping
         is_set = is_left or self._may_have_gradient() or self._spent_by is not None
-        return self._public(Gradient.of(self)) if is_set else None
+        is_shown = is_set and backwards.hidden_from != threading.get_ident()
+        return self._public(Gradient.of(self)) if is_shown else None
 
     @grad.setter
     def grad(self, value: torch.Tensor | None) -> None:
@@ -185,6 +190,7 @@ class ShardedParameter(views.View, _torch.CountsAsParameter):
         """Adds to the gradient that its `accumulator` is about to get, if any. The indices must differ."""
         task, waiting = _torch.backward_id(), session[Backwards].rows.setdefault(self._stored.id, {})
 
+        @_torch.outside_graphs
         def send_if_alone(*_: Any) -> None:
             if task == _torch.backward_id() and task in waiting:
                 _take(self, torch.zeros((), device=device()))
@@ -204,6 +210,17 @@ class ShardedParameter(views.View, _torch.CountsAsParameter):
     def _original(self) -> torch.Tensor:
         """A copy of this slice's part, in the type that it had before `shard`."""
         return memory.read(self._stored, self._original_dtype)[0].to(device())
+
+
+@contextlib.contextmanager
+def hidden() -> Iterator[None]:
+    """For a compiler that describes a parameter, and would refuse a gradient of another type."""
+    backwards = session[Backwards]
+    before, backwards.hidden_from = backwards.hidden_from, threading.get_ident()
+    try:
+        yield
+    finally:
+        backwards.hidden_from = before
 
 
 def _refuse_in_backward(name: str) -> None:
@@ -230,15 +247,15 @@ def release(parameter: ShardedParameter) -> None:
         del hooks[key]
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@_torch.outside_graphs
 def _take_gradient(parameter: ShardedParameter) -> None:
     gradient = _torch.REAL_GRAD.__get__(parameter)
     _torch.REAL_GRAD.__set__(parameter, None)
     if gradient is not None:
-        _take(parameter, parameter._own(gradient.detach()).to_dense())
+        own = parameter._own(gradient.detach() if gradient.requires_grad else gradient)
+        _take(parameter, own if own.layout is torch.strided else own.to_dense())
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _take(parameter: ShardedParameter, gradient: torch.Tensor) -> None:
     if session.identity.precision == "fp16" and not _torch.is_set_for_backward(_IS_SCALED):
         raise Error(
@@ -250,25 +267,28 @@ def _take(parameter: ShardedParameter, gradient: torch.Tensor) -> None:
             f"this rank read the gradient of {parameter._stored.name} alone, and so saw the other ranks' "
             "later backward passes in it; read it on every rank, or after the last backward pass of a step"
         )
-    with session[Backwards].lock:
-        _refuse_overlap(parameter._stored)
-        _note_pass()
-        waiting = session[Backwards].rows.get(parameter._stored.id, {})
-        _send(parameter, gradient, waiting.pop(_torch.backward_id(), []))
+    backwards, task = session[Backwards], _torch.backward_id()
+    with backwards.lock:
+        if backwards.latest.get(parameter._stored.shard_call) != (threading.get_ident(), task):
+            _refuse_overlap(parameter._stored)
+        if backwards.discards or task != backwards.task:
+            _note_pass()
+        waiting = backwards.rows.get(parameter._stored.id)
+        _send(parameter, gradient, waiting.pop(task, []) if waiting else [])
 
 
 def _send(parameter: ShardedParameter, gradient: torch.Tensor, rows: _Rows) -> None:
-    stored = parameter._stored
+    stored, backwards, client = parameter._stored, session[Backwards], session.client
     stored.is_trained = True
     parameter._is_held, parameter._spent_by = True, None
-    session[Backwards].present.add(stored.id)
-    session[Backwards].zeroed.discard(stored.id)
-    address, is_occupied = session.client.gradient_slot(stored.id, stream())
-    slot = memory.place(stored, stored.layout, address)
+    backwards.present.add(stored.id)
+    backwards.zeroed.discard(stored.id)
+    address, is_occupied = client.gradient_slot(stored.id, stream())
+    slot = leases.place(stored, stored.layout, address, "gradients")
     slot.add_(gradient) if is_occupied else slot.copy_(gradient)
     for indices, values in rows:
         slot.index_add_(0, indices, values)
-    session.client.gradient_written(stored.id, fenced_stream())
+    client.gradient_written(stored.id, fenced_stream())
 
 
 def _refuse_overlap(stored: Stored) -> None:
@@ -296,6 +316,7 @@ def _note_pass() -> None:
         _torch.after_backward(_flush)
 
 
+@_torch.outside_graphs
 def _flush() -> None:
     # Another thread's backward may be writing to a buffer.
     with session[Backwards].lock:
@@ -356,6 +377,7 @@ def restore(saved: dict[str, list[int]]) -> None:
     session[Backwards].present, session[Backwards].zeroed = set(saved["present"]), set(saved["zeroed"])
 
 
+@_torch.outside_graphs
 def backward(loss: torch.Tensor, **options: Any) -> None:
     """`loss.backward(**options)`, with the dynamic loss scale that fp16 needs."""
     _, _, scale = session.client.clock()
@@ -369,6 +391,7 @@ def backward(loss: torch.Tensor, **options: Any) -> None:
         _torch.set_for_backward(_IS_SCALED, was_scaled)
 
 
+@_torch.outside_graphs
 def clip_grad_norm_(
     parameters: torch.Tensor | Iterable[torch.Tensor],
     max_norm: float,

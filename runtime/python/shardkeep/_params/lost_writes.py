@@ -12,6 +12,7 @@ import torch
 
 from .. import _torch
 from .._native import Error
+from .._runtime import addresses
 from .._runtime.memory import Moment, Stored
 from .._session import session
 
@@ -75,6 +76,8 @@ def forget(stored: Stored, moment: Moment | None = None) -> None:
 
 def check(reads_all: bool = False, is_last: bool = False) -> None:
     """Raises if a copy has changed and was not loaded, whether or not it is still alive."""
+    if not is_last:
+        addresses.check()
     for source, copies in list(session[_Copies].live.items()):
         if not copies:
             session[_Copies].live.pop(source, None)

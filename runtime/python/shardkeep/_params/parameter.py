@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import gc
+import weakref
 from typing import Any
 
 import torch
@@ -46,6 +48,10 @@ def _named_like(kind: type) -> type[ShardedWeight]:
 
 def rehearse(name: str, parameter: torch.Tensor) -> None:
     """Fails now, if at all, rather than with half of the model handed over."""
+    if weakref.getweakrefs(parameter):
+        # The graphs that Dynamo has made for it have some, and would not run again anyway.
+        torch.compiler.reset()
+        gc.collect()
     try:
         torch.utils.swap_tensors(parameter, parameter)
     except RuntimeError as error:

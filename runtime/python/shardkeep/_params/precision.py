@@ -20,6 +20,7 @@ _DTYPES = {name: dtype for dtype, name in memory.DTYPE_NAMES.items()}
 _Loader = Callable[[str], torch.Tensor]
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def working_dtype() -> torch.dtype:
     return _DTYPES[session.identity.precision]
 

@@ -31,8 +31,23 @@ def leaves(name: str, tensor: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]
 def with_leaves(tensor: Any, kind: type[V], replace: Callable[[V], torch.Tensor]) -> Any:
     if not is_wrapper(tensor):
         return replace(tensor) if isinstance(tensor, kind) else tensor
-    parts = {name: with_leaves(inner, kind, replace) for name, inner in _torch.inner_tensors(tensor).items()}
+    return with_inner(tensor, lambda inner: with_leaves(inner, kind, replace))
+
+
+def with_inner(tensor: Any, replace: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """Another like it whose inner tensors are replaced, if it has any."""
+    if not _torch.is_traceable_wrapper_subclass(tensor):
+        return tensor
+    parts = {name: replace(inner) for name, inner in _torch.inner_tensors(tensor).items()}
     return _torch.with_inner_tensors(tensor, parts)
+
+
+def weights_in(value: Any) -> list[Weight]:
+    """The value if it is one, or else those inside a wrapper or a DTensor."""
+    if isinstance(value, Weight):
+        return [value]
+    parts = _torch.inner_tensors(value).values() if _torch.is_traceable_wrapper_subclass(value) else ()
+    return [weight for part in parts for weight in weights_in(part)]
 
 
 def release_copies(module: nn.Module) -> None:

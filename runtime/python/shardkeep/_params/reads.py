@@ -1,9 +1,10 @@
 """Tells a script's own uses of a weight from the model's, where the two need different answers."""
 
 import dis
+import functools
 import sys
 import traceback
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -29,10 +30,10 @@ ARITHMETIC = frozenset(
 
 def needs_masters(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether it is arithmetic on weights outside the model, where small changes must last."""
-    tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
-    narrowed = [t for t in tensors if isinstance(t, View) and t._stored.is_narrowed]
+    narrowed = [arg for arg in args if isinstance(arg, View) and arg._stored.is_narrowed]
     if not narrowed or any(t._stored.is_dtensor for t in narrowed):
         return False
+    tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
     # `reshape` makes such a clone of a transposed weight on its way to a product.
     if kwargs.get("memory_format") == torch.contiguous_format and not narrowed[0].is_contiguous():
         return False
@@ -47,7 +48,22 @@ def needs_masters(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any])
 
 
 def only_compares(frame: FrameType) -> bool:
-    """Whether the result of the frame's current call goes into `==` or `!=`, with no operator before that."""
-    later = (i for i in dis.get_instructions(frame.f_code) if i.offset > frame.f_lasti)
-    use = next((i for i in later if not i.opname.startswith(("LOAD_", "PRECALL", "CALL", "EXTENDED"))), None)
-    return use is not None and use.opname == "COMPARE_OP" and use.argval in ("==", "!=")
+    """Whether the result of the frame's current call goes straight into `==` or `!=`."""
+    return _only_compares(frame.f_code, frame.f_lasti)
+
+
+@functools.lru_cache(1024)
+def _only_compares(code: CodeType, position: int) -> bool:
+    above = 0  # How many values are on the stack above the result.
+    for step in (step for step in dis.get_instructions(code) if step.offset > position):
+        if step.opname == "COMPARE_OP" and above <= 1:
+            return step.argval in ("==", "!=")
+        above += dis.stack_effect(step.opcode, step.arg)
+        if above < 1 or step.opcode in dis.hasjrel:
+            break
+    return False
+
+
+def is_triton(frame: FrameType) -> bool:
+    """Triton takes addresses anew for each launch, and keeps none."""
+    return str(frame.f_globals.get("__name__")).startswith("triton.")

@@ -1,12 +1,13 @@
 """Runs an operator on whole copies of values that are in the sidecars, and says which of them it changed."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 
 from .. import _torch
 from .._native import Error
+from .._runtime.bits import have_same_bits
 from .._runtime.memory import Stored
 from .._torch import OpOverload, aten
 
@@ -20,6 +21,8 @@ class View(_torch.Wrapper):
     _stored: Stored
     _layout: torch.Tensor
     """A meta tensor that says which elements these are."""
+    _scope: Any = None
+    """The `Scope` that has given it memory, if any."""
 
     def _copy(self) -> torch.Tensor:
         return self.detach().clone()
@@ -57,12 +60,14 @@ def is_view(op: OpOverload) -> bool:
     return op in _UNDECLARED_VIEWS or op.is_view
 
 
-def among(values: Any, kind: type[V]) -> Iterator[V]:
+def among(values: Any, kind: type[V]) -> list[V]:
+    found = []
     for value in values:
         if isinstance(value, kind):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from among(value, kind)
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += among(value, kind)
+    return found
 
 
 def written(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
@@ -119,8 +124,3 @@ def run_on_copies(
             raise Error(f"{op} would change the shape of {view._stored.name}, which is sharded")
     changed = [(view, wholes[s]) for s, view in targets.items() if not have_same_bits(wholes[s], before[s])]
     return _torch.tree_map_only(torch.Tensor, lambda x: originals.get(id(x), x), result), changed
-
-
-def have_same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
-    words = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[one.itemsize]
-    return torch.equal(one.view(words), other.view(words))

@@ -7,20 +7,20 @@ is another such tensor, so nothing that autograd or the user keeps ever points i
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 
 from .. import _torch
 from .._native import Error
-from .._runtime import memory
-from .._runtime.device import device, stream
-from .._runtime.fences import fenced_stream
+from .._runtime import addresses, leases, memory
+from .._runtime.bits import have_same_bits
+from .._runtime.device import device, tensor_on
 from .._runtime.memory import Stored
 from .._session import session
 from .._torch import OpOverload, aten
-from . import embedding, lost_writes, reads, views
+from . import embedding, lost_writes, reads, scope, views
 
 W = TypeVar("W", bound="Weight")
 
@@ -30,32 +30,36 @@ class Weight(views.View):
 
     @classmethod
     def wrap(cls: type[W], stored: Stored, layout: torch.Tensor) -> W:
-        # A view must be an inference tensor exactly if its base is, and parameters never are.
-        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
-            weight = cls.without_memory(
-                layout.shape, layout.stride(), layout.storage_offset(), dtype=layout.dtype, device=device()
-            )
+        weight = cls.without_memory(layout, layout.dtype, device())
         weight._stored, weight._layout = stored, layout
         return weight
 
     @classmethod
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def __torch_dispatch__(
+    @_torch.outside_graphs
+    def __torch_dispatch__(  # type: ignore[override]
         cls, op: OpOverload, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        return _handler(op)(op, args, kwargs or {})
+        # An operator's hash is slow.
+        handler = _HANDLERS.get(id(op)) or _HANDLERS.setdefault(id(op), (_handler(op), op))
+        return handler[0](op, args, kwargs or {})
 
     @property
+    @_torch.outside_graphs
     def data(self) -> torch.Tensor:
         # Unlike `detach()`, it has a version of its own, so autograd does not notice an edit through it.
-        alias: Weight = _alias(self)
-        return alias
+        return self._alias(self._layout)
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
         # `module.to()` assigns each parameter to itself when it has nothing to change.
         if not (isinstance(value, Weight) and value._stored is self._stored and value._is_like(self._layout)):
             refuse_write(self, "assigning to .data, as casting or moving the model does,")
+
+    def _alias(self, layout: torch.Tensor) -> "Weight":
+        alias = Weight.wrap(self._stored, layout)
+        if self._scope:
+            self._scope.add([alias])
+        return alias
 
     def _is_like(self, layout: torch.Tensor) -> bool:
         ours, theirs = ((t.dtype, t.shape, t.stride(), t.storage_offset()) for t in (self._layout, layout))
@@ -64,17 +68,29 @@ class Weight(views.View):
     def _is_whole(self) -> bool:
         return self._is_like(self._stored.layout)
 
-    def data_ptr(self) -> Any:
+    @_torch.outside_graphs
+    def data_ptr(self) -> int:
+        caller, offset = sys._getframe(2), int(self._layout.storage_offset()) * self.itemsize
         # PEFT and scripts compare addresses to see whether two weights are tied.
-        if reads.only_compares(sys._getframe(1)):
-            return self._stored, self._layout.storage_offset() * self.itemsize
-        self._refuse_address()
+        if reads.only_compares(caller):
+            return addresses.reserved(self._stored) + offset
+        if self._scope and reads.is_triton(caller):
+            return super().data_ptr()
+        return addresses.filled(self._stored, scope.in_use(), is_checked=not self._scope) + offset
 
-    def _refuse_address(self) -> NoReturn:
-        raise Error(f"{self._stored.name} is sharded and has no address; get one with shardkeep.gathered()")
+    def untyped_storage(self) -> torch.UntypedStorage:
+        if not self._scope and reads.is_triton(sys._getframe(1)):
+            return addresses.storage(self._stored)
+        return super().untyped_storage()
 
-    def __dlpack__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        self._refuse_address()
+    @_torch.outside_graphs
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        plain = (
+            self._scope.tensor(self)
+            if self._scope
+            else tensor_on(addresses.storage(self._stored), self._layout)
+        )
+        return plain.requires_grad_(self.requires_grad).__dlpack__(*args, **kwargs)
 
     def __format__(self, spec: str) -> str:
         return format(self._copy(), spec)
@@ -83,15 +99,13 @@ class Weight(views.View):
         return f"{type(self).__name__}({self._stored.name}, shape={tuple(self.shape)}, dtype={self.dtype})"
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _alias(weight: Weight) -> Weight:
-    return Weight.wrap(weight._stored, weight._layout)
-
-
 _Handler = Callable[[OpOverload, tuple[Any, ...], dict[str, Any]], Any]
 
 
-@functools.cache
+_Place = Callable[[leases.Lease, Stored, torch.Tensor], torch.Tensor]
+_HANDLERS: dict[int, tuple[_Handler, OpOverload]] = {}
+
+
 def _handler(op: OpOverload) -> _Handler:
     if op is aten.copy_.default:
         return _copy_into
@@ -102,7 +116,7 @@ def _handler(op: OpOverload) -> _Handler:
         return functools.partial(views.run_collective, kind=Weight)
     # Inference mode hands over composite operators whole, and `reshape` may or may not make a view.
     if _torch.is_composite(op, device()):
-        return lambda op, args, kwargs: op.decompose(*args, **kwargs)
+        return _compute if op is aten.linear.default else _torch.decompose
     if op in _torch.LAZY_VIEWS:
         return _view_of_copy
     if op.overloadpacket in _UNDECLARED_WRITES:
@@ -111,10 +125,14 @@ def _handler(op: OpOverload) -> _Handler:
         return _look_up
     if op is aten.embedding_renorm_.default:
         return _renormalize
+    if op is aten.t.default:
+        return _transpose
     if views.is_view(op):
         return _view
-    if op in reads.ARITHMETIC:
+    if op in reads.ARITHMETIC and session.identity.precision != "fp32":
         return _compute_exactly
+    if op.namespace != "aten" or "sparse" in op.name() or "nested" in op.name():
+        return _compute_custom
     return _write_or_compute if _torch.schema(op).is_mutable else _compute
 
 
@@ -133,10 +151,18 @@ def _view(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     base = args[0]
     if op is aten.view.dtype and args[1] != base.dtype:
         _refuse_rounded_bits(base._stored)
-    layouts = op(base._layout, *args[1:], **kwargs)
+    layouts = _torch.native(op)(base._layout, *args[1:], **kwargs)
     if isinstance(layouts, torch.Tensor):
-        return Weight.wrap(base._stored, layouts)
-    return [Weight.wrap(base._stored, layout) for layout in layouts]
+        return base._alias(layouts)
+    return [base._alias(layout) for layout in layouts]
+
+
+def _transpose(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Each linear layer does, forward and backward, so the layout is kept."""
+    base, known = args[0], vars(args[0]._layout)
+    if "transposed" not in known:
+        known["transposed"] = base._layout.t().detach()
+    return base._alias(known["transposed"])
 
 
 def _refuse_rounded_bits(stored: Stored) -> None:
@@ -173,7 +199,7 @@ def _look_up(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
 
 
 def _renormalize(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    refuse_max_norm(next(_weights(args))._stored.name)
+    refuse_max_norm(_weights(args)[0]._stored.name)
 
 
 def refuse_max_norm(name: str) -> NoReturn:
@@ -183,31 +209,40 @@ def refuse_max_norm(name: str) -> NoReturn:
     )
 
 
-def _compute(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def lease_for(weights: list[Weight]) -> leases.Lease:
     embedding.follow()
-    chunks = list(dict.fromkeys(map(_chunk_of, _weights((*args, *kwargs.values())))))
-    session.has_read_weights = True
-    addresses = dict(zip(chunks, session.client.borrow(chunks, stream()), strict=True))
+    lease = leases.take([weight._stored for weight in weights])
     if session.on_use:
-        session.on_use(_weights((*args, *kwargs.values())))
+        session.on_use(iter(weights))
+    return lease
 
-    def real(value: Any) -> Any:
+
+def _compute(
+    op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], place: _Place = leases.Lease.operand
+) -> Any:
+    lease = lease_for(views.among((*args, *kwargs.values()) if kwargs else args, Weight))
+    if kwargs:
+        kwargs = dict(zip(kwargs, _on_blocks(kwargs.values(), lease, place), strict=True))
+    return _torch.native(op)(*_on_blocks(args, lease, place), **kwargs)
+
+
+def _compute_custom(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """It may keep its input, or return it, and then a write to the result would spoil the block."""
+    if targets := _weights(views.written(op, args, kwargs)):
+        return _edit(op, args, kwargs, targets)
+    result = _compute(op, args, kwargs, leases.Lease.tensor)
+    return _torch.tree_map_only(torch.Tensor, lambda x: x.clone() if leases.is_on_block(x) else x, result)
+
+
+def _on_blocks(values: Iterable[Any], lease: leases.Lease, place: _Place) -> list[Any]:
+    placed = []
+    for value in values:
         if isinstance(value, Weight):
-            return memory.place(value._stored, value._layout, addresses[value._stored.chunk])
-        return [real(item) for item in value] if isinstance(value, list) else value
-
-    def owned(value: Any) -> Any:
-        """A custom operator may return its input, whose block is about to change hands."""
-        if type(value) is torch.Tensor:
-            slabs = (memory.slab_tensor(slab, value.dtype) for slab, _ in addresses.values())
-            is_alias = any(_torch.is_alias_of(value, slab) for slab in slabs)
-            return value.clone() if is_alias else value
-        return type(value)(map(owned, value)) if isinstance(value, tuple | list) else value
-
-    try:
-        return owned(op(*map(real, args), **{name: real(value) for name, value in kwargs.items()}))
-    finally:
-        session.client.release(chunks, fenced_stream())
+            value = place(lease, value._stored, value._layout)
+        elif type(value) is list:
+            value = _on_blocks(value, lease, place)
+        placed.append(value)
+    return placed
 
 
 def _compute_exactly(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -216,16 +251,12 @@ def _compute_exactly(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, An
     return _compute(op, args, kwargs)
 
 
-def _chunk_of(weight: Weight) -> int:
-    weight._stored.check_readable()
-    return weight._stored.chunk
-
-
 def _write_or_compute(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if targets := list(_weights(views.written(op, args, kwargs))):
+    if targets := _weights(views.written(op, args, kwargs)):
         return _edit(op, args, kwargs, targets)
     if op.overloadpacket is aten.set_:
-        next(_weights(args))._refuse_address()
+        name = _weights(args)[0]._stored.name
+        raise Error(f"set_() cannot share the memory of {name}, which is sharded; use copy_() instead")
     # An average outside the sidecars is in fp32, and `lerp_` takes no other type with it.
     is_exact = op in _torch.LERPS or (op is aten.copy_.default and reads.needs_masters(op, args, {}))
     if is_exact and all(target.dtype == torch.float32 for target in _torch.tree_leaves(args[0])):
@@ -340,7 +371,7 @@ def exact(value: torch.Tensor) -> torch.Tensor:
     return value
 
 
-def _weights(values: Any) -> Iterator[Weight]:
+def _weights(values: Any) -> list[Weight]:
     return views.among(values, Weight)
 
 
@@ -353,7 +384,7 @@ def refuse_write(weight: views.View, what: str) -> NoReturn:
 
 @contextlib.contextmanager
 def gathered(*parameters: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
-    """Gives a plain tensor at a fixed address for each parameter, for kernels that take raw pointers.
+    """Gives a plain tensor for each parameter, for code that cannot take a sharded one.
 
     Gradients flow back through them. They are copies, so changing one raises.
     """
@@ -361,7 +392,7 @@ def gathered(*parameters: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
     yield tensors
     for parameter, tensor in zip(parameters, tensors, strict=True):
         # Bytes are compared because a raw pointer leaves no other trace.
-        if tensor is not parameter and not views.have_same_bits(
+        if tensor is not parameter and not have_same_bits(
             tensor.detach(), views.plain_copy(parameter.detach())
         ):
             refuse_write(cast(Weight, parameter), "a write or a step inside gathered()")

@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
@@ -79,14 +78,14 @@ class Calls:
             group.unregister_pre_hook(_HOOK_ID)
             group.unregister_post_hook(_HOOK_ID)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @_torch.outside_graphs
     def _issue(self, group: int, group_size: int, call: Any) -> None:
         if call.name.name not in _NOT_CALLS:
             kind, now = _kind(call.name.name), time.time_ns()
             traffic = {**_tensors(kind, call), "group_size": group_size, "async": call.async_op}
             self._issuing[group, call.op_id] = span("distributed", kind, now, now, traffic=traffic)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @_torch.outside_graphs
     def _issued(self, group: int, call: Any) -> None:
         if not (this := self._issuing.pop((group, call.op_id), None)):
             return

@@ -130,7 +130,7 @@ class Sections:
         ):
             yield
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @_torch.outside_graphs
     def _enter(self, module: nn.Module) -> None:
         if not holds_up(self._thread):
             return
@@ -142,20 +142,20 @@ class Sections:
         self._stack.append((module, occurrence))
         self._note()
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @_torch.outside_graphs
     def _leave(self, module: nn.Module) -> None:
         if self._stack and self._stack[-1][0] is module:
             self._stack.pop()
             self._note()
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @_torch.outside_graphs
     def _tag(self, node: Node) -> None:
         # A parameter's node may serve many steps. It runs right after the one that makes its gradient.
         if not hasattr(node, "variable"):
             occurrence = self._model if self._current() is self.outside else self._current()
             node.register_prehook(functools.partial(self._enter_backward, occurrence.backward))
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @_torch.outside_graphs
     def _enter_backward(self, occurrence: Occurrence, _: Any) -> None:
         if self._task != (task := _torch.backward_id()):
             self._task = task

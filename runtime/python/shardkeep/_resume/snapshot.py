@@ -24,6 +24,7 @@ from .frames import Scope
 from .kinds import Kind
 from .long import Long
 from .nodes import Entry, Heap, Node, path_of, same
+from .outline import Outline
 from .serialize import Encoded, Tag
 
 MOST_BYTES = 256 << 20
@@ -169,10 +170,13 @@ class _Walk:
         elif isinstance(value, ShardedParameter):  # `shard` has swapped it since.
             del self.heap.entries[id(value)]
             return self.visit(value, owner, key)
+        self.reach(entry, value)
+        return entry.reference
+
+    def reach(self, entry: Entry, value: Any) -> None:
         if entry.seen != self.heap.tick:
             entry.seen = self.heap.tick
             self.waiting.append((entry, value))
-        return entry.reference
 
     def finish(self) -> None:
         named, since, transient = (
@@ -230,10 +234,10 @@ class _Walk:
         match kind:
             case Kind.OTHER | Kind.LOST:
                 return last or self.reuse(name, None, kind, label)
-            case Kind.OBJECT | Kind.MODULE:
-                state = kinds.module_state(value) if kind is Kind.MODULE else kinds.attributes(value)
-                body = {k: v if type(v) in _FLAT else self.visit(v, name, k) for k, v in state.items()}
-                return self.reuse(name, last, kind, label, body)
+            case Kind.OBJECT:
+                return self.observe_attributes(entry, kinds.attributes(value), label)
+            case Kind.MODULE:
+                return self.observe_module(entry, value, label)
             case Kind.TENSOR:
                 return self.observe_tensor(entry, value, label)
             case Kind.STATEFUL:
@@ -254,6 +258,22 @@ class _Walk:
             case Kind.VALUE:
                 return last or Node(kind, label, None if self.is_remade(entry, len(value)) else value)
         return self.observe_container(entry, value, label)
+
+    def observe_attributes(self, entry: Entry, state: dict[str, Any], label: str) -> Node:
+        name = entry.name
+        body = {k: v if type(v) in _FLAT else self.visit(v, name, k) for k, v in state.items()}
+        return self.reuse(name, entry.node, entry.kind, label, body)
+
+    def observe_module(self, entry: Entry, module: nn.Module, label: str) -> Node:
+        outline: Outline | None = entry.probe
+        if outline and outline.node is entry.node and outline.holds(module, self.heap):
+            for child, _ in outline.children:
+                self.reach(child, child.get())
+            return outline.node
+        state = kinds.module_state(module)
+        node = self.observe_attributes(entry, state, label)
+        entry.probe = Outline.of(module, state, node, self.heap)
+        return node
 
     def is_remade(self, entry: Entry, size: int) -> bool:
         """Whether it is large, and new from code that a restart runs again."""

@@ -28,3 +28,8 @@ def narrow(source: torch.Tensor, target: torch.Tensor) -> None:
         # With no payload it would be an infinity.
         payloads[payloads == 0] = 1 << (width - 1)
         target.view(torch.int16)[nans] = (words >> 31 << 15 | 0x7FFF & ~mask | payloads).short()
+
+
+def have_same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
+    words = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[one.itemsize]
+    return torch.equal(one.view(words), other.view(words))

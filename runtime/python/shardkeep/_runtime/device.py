@@ -31,6 +31,21 @@ def stream() -> int:
     return 0 if gpu is None else _torch.raw_stream(gpu)
 
 
+def is_capturing() -> bool:
+    """Whether that stream is being recorded into a CUDA graph."""
+    return session.identity.gpu is not None and torch.cuda.is_current_stream_capturing()
+
+
+def synchronize() -> None:
+    if session.identity.gpu is not None:
+        torch.cuda.synchronize(device())
+
+
+def tensor_on(storage: torch.UntypedStorage, layout: torch.Tensor) -> torch.Tensor:
+    tensor = torch.empty(0, dtype=layout.dtype, device=storage.device)
+    return tensor.set_(storage, layout.storage_offset(), layout.shape, layout.stride())
+
+
 def on_host(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     """Waits for the GPU once, however many of them are on it."""
     copies = [tensor.detach().to(HOST, non_blocking=True) for tensor in tensors]

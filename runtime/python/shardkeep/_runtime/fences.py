@@ -17,9 +17,9 @@ class _Fenced(dict[int, object]):
     """For each stream, the collectives that had been started and waited for at its last fence."""
 
 
-def fenced_stream() -> int:
-    """The stream in which the last operator queued its kernels."""
-    current = stream()
+def fenced_stream(used: int | None = None) -> int:
+    """The stream that was `used`, or else the one in which the last operator queued its kernels."""
+    current = stream() if used is None else used
     if session.identity.gpu is not None:
         watch_waits()
         counts = started(), _torch.unawaited_collectives()

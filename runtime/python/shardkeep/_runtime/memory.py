@@ -2,61 +2,20 @@
 
 import functools
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
 import torch
 
 from .._native import WINDOW
 from .._session import session
-from . import bits, device
+from . import addresses, bits, device
 from .job import say
-from .lifetime import Lifetime, refuse_lost
+from .stored import DTYPE_NAMES as DTYPE_NAMES
+from .stored import WORD_BYTES
+from .stored import Stored as Stored
 from .watchdog import started
-
-Address = tuple[int, int]
-"""A slab, and a byte within it."""
-
-DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
-"""The types that the sidecars know. They keep the bytes of any other as frozen fp32 words."""
-
-_WORD_BYTES = 4
 
 Moment = tuple[int, int]
 """An optimizer's number, and which of its moments."""
-
-
-@dataclass(eq=False, slots=True)
-class Stored:
-    """A parameter as the sidecar knows it."""
-
-    id: int
-    shard_call: int
-    """Which call of `shard` it came with."""
-    name: str
-    chunk: int
-    offset: int
-    """Its first element within the chunk, in the chunk's type."""
-    layout: torch.Tensor
-    """A meta tensor with its shape, strides and working type."""
-    is_trained: bool
-    """Whether it was trainable when it was sharded, or has had a gradient since."""
-    is_restored: bool
-    """Whether the sidecars had its value already, from before a restart."""
-    is_narrowed: bool
-    """Whether the job's precision has changed its type."""
-    lifetime: Lifetime
-    is_dtensor: bool = False
-    is_replica: bool = False
-    """Whether another slice of the model has it too, and counts it in the norm."""
-
-    @property
-    def is_raw(self) -> bool:
-        return self.layout.dtype not in DTYPE_NAMES
-
-    def check_readable(self) -> None:
-        if self.lifetime.registration.is_lost:
-            refuse_lost(self.name)
-
 
 slab_tensor = functools.cache(device.slab_tensor)
 
@@ -65,18 +24,7 @@ def as_kept(layout: torch.Tensor) -> torch.Tensor:
     """The layout under which the sidecars keep a tensor that has this one."""
     if layout.dtype in DTYPE_NAMES:
         return layout
-    return torch.empty(-(-layout.nbytes // _WORD_BYTES), dtype=torch.float32, device="meta")
-
-
-def place(stored: Stored, layout: torch.Tensor, chunk_address: Address) -> torch.Tensor:
-    """The view `layout` of a parameter, in a block or gradient buffer of its chunk. Nothing is copied."""
-    slab, byte = chunk_address
-    start = (
-        byte + stored.offset * (_WORD_BYTES if stored.is_raw else stored.layout.itemsize)
-    ) // layout.itemsize
-    return slab_tensor(slab, layout.dtype).as_strided(
-        layout.shape, layout.stride(), start + layout.storage_offset()
-    )
+    return torch.empty(-(-layout.nbytes // WORD_BYTES), dtype=torch.float32, device="meta")
 
 
 def read(stored: Stored, dtype: torch.dtype, moment: Moment | None = None) -> tuple[torch.Tensor, int]:
@@ -128,7 +76,7 @@ def lerp(pairs: list[tuple[Stored, Stored]], weight: float) -> None:
         source.check_readable()
         target.lifetime.registration.masters[target.chunk] = True
     session.has_read_weights = True
-    with session.window_lock:
+    with addresses.changing(target for target, _ in pairs), session.window_lock:
         session.client.lerp([(target.id, source.id) for target, source in pairs], weight, started())
 
 
@@ -146,10 +94,12 @@ def write(stored: Stored, value: torch.Tensor, moment: Moment | None = None, ste
     """Stores the first rank's `value` as the weights or a moment. Every rank of the slice must call it."""
     if not begin_write(stored):
         return
-    for start, piece, window in _pieces(_as_stored(stored, value), torch.float32):
-        if session.identity.data_rank == 0:
-            bits.widen(piece, window)
-        session.client.write((stored.id, moment, start, start + len(piece)), steps, started())
+    flat = _as_stored(stored, value)
+    with addresses.changing([] if moment else [stored]):
+        for start, piece, window in _pieces(flat, torch.float32):
+            if session.identity.data_rank == 0:
+                bits.widen(piece, window)
+            session.client.write((stored.id, moment, start, start + len(piece)), steps, started())
 
 
 def is_replayed(stored: Stored) -> bool:

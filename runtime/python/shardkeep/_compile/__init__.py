@@ -1,0 +1,1 @@
+"""Runs the graphs of `torch.compile` on sharded weights."""

@@ -1,0 +1,102 @@
+"""Has Dynamo trace weights as plain tensors, and stands between it and the backend that the script chose."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch.fx import GraphModule, Node
+
+from .. import _torch
+from .._native import Error
+from .._params import gradients, quantized
+from .._params.weight import Weight
+from .._runtime.device import device
+from .._runtime.stored import Stored
+from . import cuts, segment
+
+_Backend = Callable[[GraphModule, list[Any]], Callable[..., Any]]
+
+
+@functools.cache
+def install() -> None:
+    def trace(wrap: Callable[..., Any]) -> Callable[..., Any]:
+        def call(builder: Any, value: Any) -> Any:
+            if not _weights_in(value):
+                return wrap(builder, value)
+            with gradients.hidden():
+                return builder.wrap_tensor(value)
+
+        return call
+
+    def trace_plainly(wrap: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if issubclass(kwargs.get("subclass_type") or object, Weight):
+                kwargs["subclass_type"] = None
+            return wrap(*args, **kwargs)
+
+        return call
+
+    def stand_between(compile_graph: Callable[..., Any]) -> Callable[..., Any]:
+        def call(output: Any, *args: Any) -> Any:
+            backend = output.compiler_fn
+            output.compiler_fn = functools.wraps(backend)(functools.partial(_compile, backend))
+            try:
+                return compile_graph(output, *args)
+            finally:
+                output.compiler_fn = backend
+
+        return call
+
+    _torch.patch("dynamo_value", trace)
+    _torch.patch("dynamo_proxy", trace_plainly)
+    _torch.patch("dynamo_backend", stand_between)
+
+
+def _weights_in(value: Any) -> list[Weight]:
+    return quantized.weights_in(value) if issubclass(type(value), torch.Tensor) else []
+
+
+def _compile(backend: _Backend, graph: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+    placeholders = graph.graph.find_nodes(op="placeholder")
+    found = zip(placeholders, map(_weights_in, inputs), strict=True)
+    weights = {node: [weight._stored for weight in own] for node, own in found if own}
+    # Inductor's freezing makes constants of weights, which would then miss every step.
+    has_constants = any(map(_weights_in, (*graph.parameters(), *graph.buffers())))
+    if has_constants or (weights and _writes_to(weights, graph)):
+        return graph
+    if not weights:
+        return backend(graph, inputs)
+    if device().type == "cuda" and uses_cuda_graphs(backend):
+        return _refuse_cuda_graphs
+    with gradients.hidden():
+        fakes = _torch.as_fakes(inputs)
+    parts = cuts.choose(graph.graph, weights)
+    if not any(parts.values()):
+        return segment.Segment(backend(graph, fakes))
+    return _torch.compile_in_parts(graph, parts, fakes, backend, segment.Segment)
+
+
+def _writes_to(weights: dict[Node, list[Stored]], graph: GraphModule) -> bool:
+    """An edit goes through the sidecars, so such a graph runs operator by operator."""
+
+    def tensors(node: Node) -> list[torch.Tensor]:
+        values = _torch.tree_leaves(node.meta.get("example_value"))
+        return [
+            value for value in values if isinstance(value, torch.Tensor) and value.layout == torch.strided
+        ]
+
+    fakes = [fake for node in weights for fake in tensors(node)]
+    written = [value for node in graph.graph.nodes for value in tensors(node) if _torch.version(value)]
+    return any(_torch.is_alias_of(value, fake) for value in written for fake in fakes)
+
+
+def uses_cuda_graphs(backend: Any) -> bool:
+    return getattr(backend, "__name__", "") == "cudagraphs" or _torch.inductor_uses_cuda_graphs(backend)
+
+
+def _refuse_cuda_graphs(*_: Any) -> NoReturn:
+    raise Error(
+        "CUDA graphs cannot capture sharded weights, whose addresses change from step to step; compile "
+        'without mode="reduce-overhead", and write "max-autotune-no-cudagraphs" for "max-autotune"'
+    )

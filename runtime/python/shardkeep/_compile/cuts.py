@@ -1,0 +1,67 @@
+"""Chooses where to cut a graph, so that each part needs the weights of about one block of the model."""
+
+import itertools
+import re
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+from .. import _torch
+from .._runtime.stored import Stored
+
+MOST_BYTES = 2 << 30
+"""Past this, a block is cut too."""
+
+
+def choose(graph: Graph, weights: dict[Node, list[Stored]]) -> dict[Node, int]:
+    """The number of each operator's part. `weights` has those that are in each input."""
+    nodes = [node for node in graph.nodes if node.op not in ("placeholder", "get_attr", "output")]
+    can_start = _possible_starts(nodes)
+    starts: set[int] = set()
+    held: set[Stored] = set()
+    last, block = 0, ""
+    for at, node in enumerate(nodes):
+        used = [stored for argument in node.all_input_nodes for stored in weights.get(argument, ())]
+        if not used:
+            continue
+        is_full = sum(stored.layout.nbytes for stored in held) > MOST_BYTES
+        ends_block = _block_of(used[0]) != block and len({stored.chunk for stored in (*held, *used)}) > 1
+        gap = [start for start in range(last + 1, at + 1) if can_start[start]]
+        if held and gap and (is_full or ends_block):
+            # The start of the module, so that no kernel which could be fused is cut.
+            entered = _modules(node) - _modules(nodes[last])
+            starts.add(next((start for start in gap if _modules(nodes[start]) & entered), gap[-1]))
+            held = set()
+        held.update(used)
+        last, block = at, _block_of(used[0])
+    return dict(zip(nodes, itertools.accumulate(int(at in starts) for at in range(len(nodes))), strict=True))
+
+
+def _block_of(stored: Stored) -> str:
+    """Its name up to the first index, as in `model.layers.3`, or else its module's."""
+    indexed = re.match(r"(.*?\.)??\d+(?=\.)", stored.name)
+    return indexed[0] if indexed else stored.name.rpartition(".")[0]
+
+
+def _modules(node: Node) -> set[str]:
+    return set(node.meta.get("nn_module_stack", ()))
+
+
+def _possible_starts(nodes: list[Node]) -> list[bool]:
+    """For each node, whether all that is alive before it can pass from one graph to another."""
+    positions, blocked_until, possible = {node: at for at, node in enumerate(nodes)}, -1, []
+    for at, node in enumerate(nodes):
+        possible.append(at > blocked_until)
+        if not _can_pass(node):
+            blocked_until = max([blocked_until, *(positions.get(user, -1) for user in node.users)])
+    return possible
+
+
+def _can_pass(node: Node) -> bool:
+    value = node.meta.get("example_value")
+    if isinstance(value, torch.Tensor) and _torch.is_inside_transform(value):
+        return False
+    if isinstance(value, torch.Tensor | torch.SymInt):
+        return not free_unbacked_symbols(value)
+    return node.target is _torch.ENTER_AUTOCAST

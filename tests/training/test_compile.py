@@ -1,0 +1,311 @@
+"""`torch.compile` of sharded models, beside plain ones that are not compiled."""
+
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from jobs import ALONE, BF16, TWO, on
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._dynamo.utils import counters
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+from twins import WIDTH, Twins, adamw, batch, mlp, regress
+
+import shardkeep
+from shardkeep._compile.backend import uses_cuda_graphs
+from shardkeep._runtime import leases
+
+needs_nested_hooks = pytest.mark.skipif(torch.__version__ < (2, 8), reason="older ones save whole weights")
+
+
+@pytest.fixture(autouse=True)
+def _no_old_graphs():
+    torch.compiler.reset()
+    counters.clear()
+
+
+def llama(layers=3):
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "vocab_size": 64}
+    config = transformers.LlamaConfig(
+        **sizes, num_hidden_layers=layers, use_cache=False, tie_word_embeddings=True
+    )
+    return transformers.LlamaForCausalLM(config)
+
+
+def predict(model, *_):
+    text = torch.randint(64, (2, 6))
+    F.cross_entropy(model(text).logits.flatten(0, 1).float(), text.flatten()).backward()
+
+
+def compile_each(modules, backend="aot_eager"):
+    counter = CompileCounterWithBackend(backend)
+    for module in modules:
+        module.compile(backend=counter, fullgraph=True)
+    return counter
+
+
+def only_ours(function, twins, **options):
+    """`function(model, ...)`, compiled for the sharded model alone."""
+    compiled = torch.compile(function, **{"backend": "aot_eager", "fullgraph": True} | options)
+    return lambda model, *args: (compiled if model is twins.model else function)(model, *args)
+
+
+@pytest.fixture
+def pinned(monkeypatch):
+    """Gives the number of chunks that tensors keep in their blocks."""
+    alive, start = weakref.WeakSet(), leases.Lease.__init__
+
+    def note(lease, *args):
+        start(lease, *args)
+        alive.add(lease)
+
+    def count():
+        leases.end()
+        return len({chunk for lease in alive for chunk in lease.blocks})
+
+    monkeypatch.setattr(leases.Lease, "__init__", note)
+    return count
+
+
+@on(TWO)
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_the_blocks_of_a_llama_share_one_graph(job, reentrant):
+    def checkpointed(forward):
+        return lambda x, **options: checkpoint(lambda x: forward(x, **options), x, use_reentrant=reentrant)
+
+    twins, counter = Twins(llama), CompileCounterWithBackend("aot_eager")
+    for layer in twins.model.model.layers:
+        forward = torch.compile(layer.forward, backend=counter, fullgraph=True)
+        layer.forward = forward if reentrant is None else checkpointed(forward)
+    twins.train(predict, max_norm=0.5)
+    # A reentrant checkpoint first runs with no gradients.
+    assert counter.frame_count == 1 + bool(reentrant)
+
+
+@on(TWO)
+def test_a_whole_llama_is_one_graph_for_dynamo(job):
+    twins = Twins(llama)
+    forward = only_ours(lambda model, text: model(text), twins, fullgraph=torch.__version__ >= (2, 8))
+    twins.train(lambda model, *_: predict(lambda text: forward(model, text)))
+    assert counters["stats"]["unique_graphs"] == 1 or torch.__version__ < (2, 8)
+
+
+@on(ALONE)
+def test_inductor_gives_the_plain_result_and_a_new_model_finds_its_kernels_in_the_cache(job):
+    for _ in range(2):
+        torch.compiler.reset()
+        counters.clear()
+        twins = Twins(lambda: mlp(2))
+        twins.model.compile(fullgraph=True, mode="reduce-overhead")
+        twins.train()
+    assert counters["inductor"]["fxgraph_cache_hit"] > 0 == counters["inductor"]["fxgraph_cache_miss"]
+
+
+@on(TWO)
+def test_a_model_that_was_compiled_and_run_before_shard(job):
+    def build():
+        model = mlp()
+        if built:
+            model.compile(backend="aot_eager", fullgraph=True)
+            with torch.no_grad():
+                model(batch())
+        built.append(model)
+        return model
+
+    built = []
+    Twins(build).train()
+
+
+@on(TWO)
+@needs_nested_hooks
+def test_a_whole_model_holds_neither_its_weights_nor_all_its_gradients(job, pinned):
+    twins, events, most = Twins(lambda: mlp(24)), [], []
+
+    def backend(graph, inputs):
+        compiled = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+        def run(*args):
+            outputs = compiled(*args)
+            if type(outputs[0]) is torch.Tensor:
+                most.append(pinned())
+                outputs[0].register_hook(lambda _: events.append("backward"))
+            return outputs
+
+        return run
+
+    twins.model.compile(backend=backend, fullgraph=True)
+    for parameter in twins.model.parameters():
+        parameter.register_post_accumulate_grad_hook(lambda _: events.append("gradient"))
+    loss = twins.model(batch()).sum()
+    assert (max(most), pinned()) == (1, 0)
+    loss.backward()
+    assert max(map(len, "".join(event[0] for event in events).split("b"))) <= 6
+    twins.optimizer.zero_grad()
+    twins.train()
+
+
+@on(TWO)
+def test_ranks_take_different_compiled_blocks(job):
+    twins = Twins(lambda: mlp(12))
+    counter = compile_each(twins.model)
+    twins.train(lambda model, rank, step: regress(model[: 1 + 2 * step] if rank else model[::-1]))
+    assert counter.frame_count <= 2
+
+
+def checkpoints_inside(model, x):
+    for layer in model:
+        x = checkpoint(layer, x, use_reentrant=False)
+    return x
+
+
+def autocast_inside(model, x):
+    with torch.autocast("cpu", torch.bfloat16):
+        return model(x).float()
+
+
+def part_with_no_gradients(model, x):
+    with torch.no_grad():
+        target = model(x.flip(0))
+    return model(x) - target
+
+
+def a_list_that_lives_across_blocks(model, x):
+    halves = x.chunk(2)
+    return model(halves[0]) * halves[1]
+
+
+def views_and_data(model, x):
+    return model(x @ model[-1][0].weight.T) + model[0][0].weight.data[1]
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x @ weight
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, weight = ctx.saved_tensors
+        return gradient @ weight.T, x.T @ gradient
+
+
+def a_function_that_has_run_eagerly(model, x):
+    return Product.apply(model(x), model[2][0].weight)
+
+
+def a_clamp(model, x):
+    model[1][0].weight.data.clamp_(-0.1, 0.1)
+    return model(x)
+
+
+@on(TWO)
+@pytest.mark.parametrize(
+    "forward",
+    [
+        checkpoints_inside,
+        autocast_inside,
+        part_with_no_gradients,
+        a_list_that_lives_across_blocks,
+        views_and_data,
+        a_function_that_has_run_eagerly,
+    ],
+)
+def test_a_compiled_function_with(job, forward):
+    twins = Twins(optimizer=lambda model: torch.optim.SGD(model.parameters(), 0.1))
+    run = only_ours(forward, twins)
+    twins.train(lambda model, *_: run(model, batch()).square().mean().backward(), steps=2)
+
+
+@on(TWO)
+def test_an_edit_inside_a_graph_reaches_the_sidecars(job):
+    twins = Twins()
+    run = only_ours(a_clamp, twins)
+    twins.train(lambda model, *_: run(model, batch()).square().mean().backward())
+
+
+@on(TWO)
+def test_batches_of_many_sizes_need_two_graphs(job):
+    twins = Twins()
+    twins.model.compile(backend="aot_eager", fullgraph=True)
+    twins.train(lambda model, rank, step: model(batch(2 + step + rank)).sum().backward(), steps=4)
+    assert counters["stats"]["unique_graphs"] == 2
+
+
+@on(TWO)
+def test_a_view_that_leaves_a_graph_follows_its_weight(job, pinned):
+    twins = Twins()
+    run = only_ours(lambda model, x: (model[0](x), model[0][0].weight.t()[1:]), twins)
+    ours, theirs = (run(model, batch())[1].detach() for model in (twins.model, twins.plain))
+    assert pinned() == 0 or torch.__version__ < (2, 8)
+    twins.train(lambda model, *_: (model(batch()).sum() + run(model, batch())[1].square().sum()).backward())
+    assert_close(ours.clone(), theirs)
+
+
+@on(TWO)
+def test_a_whole_step_may_be_compiled_with_its_clip_and_optimizer(job):
+    def step(model, optimizer, x):
+        model(x).square().mean().backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    twins, compiled = Twins(lambda: mlp(2)), torch.compile(step, backend="aot_eager")
+    for seed in range(3):
+        x = torch.randn(4, WIDTH, generator=torch.Generator().manual_seed(seed))
+        step(twins.plain, twins.plain_optimizer, x)
+        compiled(twins.model, twins.optimizer, x)
+    twins.check()
+
+
+@on(TWO)
+@needs_nested_hooks
+def test_a_compiled_backward_refuses_values_that_have_changed(job):
+    twins = Twins()
+    twins.model.compile(backend="aot_eager", fullgraph=True)
+    stale = twins.model(batch()).sum()
+    twins.train(steps=1)
+    for loss in (stale, twins.model(batch()).mul_(2).sum()):
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+    twins.optimizer.zero_grad()
+
+
+@on(BF16)
+@pytest.mark.parametrize("parts", ["whole", "blocks"])
+def test_fp32_inputs_meet_narrow_weights_as_they_do_eagerly(job, parts):
+    model = mlp(4)
+    shardkeep.shard(model, optimizer := adamw(model))
+    x = batch()
+    expected = model(x)
+    # The graph is then made while there are gradients, whose type is not the weights'.
+    expected.sum().backward()
+    compile_each([model] if parts == "whole" else model)
+    assert_close(output := model(x), expected, rtol=0, atol=0)
+    output.sum().backward()
+    optimizer.step()
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, False),
+        ({"mode": "reduce-overhead"}, True),
+        ({"mode": "max-autotune"}, True),
+        ({"mode": "max-autotune-no-cudagraphs"}, False),
+        ({"options": {"triton.cudagraphs": True}}, True),
+        ({"backend": "cudagraphs"}, True),
+    ],
+)
+def test_the_modes_that_use_cuda_graphs_are_recognized(monkeypatch, options, expected):
+    def look(output, graph, *_):
+        seen.append(uses_cuda_graphs(output.compiler_fn))
+        return graph.forward
+
+    seen = []
+    monkeypatch.setattr(torch._dynamo.output_graph.OutputGraph, "call_user_compiler", look)
+    torch.compile(nn.Tanh().forward, **options)(torch.ones(1))
+    assert seen == [expected]
