@@ -82,7 +82,11 @@ class Sandbox:
         self.commands: list[Command] = []
 
     def start(self, *args, env: dict | None = None, under: tuple = (), **options) -> Command:
-        inherited = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+        inherited = {
+            name: value
+            for name, value in os.environ.items()
+            if name not in ("OMP_NUM_THREADS", "TORCHINDUCTOR_CACHE_DIR")
+        }
         options |= {"cwd": self.folder, "env": inherited | {"TMPDIR": str(self.tmp)} | (env or {})}
         logs = self._logs / str(len(self.commands))
         self.commands.append(Command([*under, SHARDKEEP, *args], logs, **options))
