@@ -22,13 +22,13 @@ mod template;
 
 pub use error::{Error, Problem};
 pub use lifecycle::{Gang, GangSystem, KeepPods, PodFailurePolicy};
-pub use manifest::{MAX_MANIFEST_BYTES, load};
+pub use manifest::{MAX_MANIFEST_BYTES, UNNAMED, load};
 pub use recovery::{Checkpoint, Recovery};
 pub use settings::{Axis, ChunkSettings, OffloadSettings, Settings};
 pub use size::{Size, quantity};
 pub use spec::{
-    Chunks, Device, Gpu, IoPool, Layout, Offload, OffloadDevice, Precision, ProcessGroup, Resources, Role,
-    Runtime, TrainingJob, TrainingJobSpec,
+    Chunks, Device, Gpu, IoPool, Layout, MAX_RANKS, Offload, OffloadDevice, Precision, ProcessGroup,
+    Resources, Role, Runtime, TrainingJob, TrainingJobSpec,
 };
 pub use status::{Condition, Phase, RosterStatus, TrainingJobStatus};
 pub use template::{Container, EnvVar, GPU_RESOURCE, PodMetadata, PodSpec, PodTemplate};

@@ -8,6 +8,9 @@ use crate::{Error, TrainingJob, check, overrides};
 /// The largest manifest: the API server's own limit on a request.
 pub const MAX_MANIFEST_BYTES: usize = 3 << 20;
 
+/// The name of a job whose manifest gives none.
+pub const UNNAMED: &str = "unnamed";
+
 /// Reads the one `TrainingJob` in `manifest`, or starts from an empty one, applies each `path=value` of
 /// `overrides` below `spec`, and checks the result. Unlike the API server, it needs no template or name.
 pub fn load(manifest: Option<&[u8]>, overrides: &[String]) -> Result<TrainingJob, Error> {
@@ -26,7 +29,7 @@ pub fn load(manifest: Option<&[u8]>, overrides: &[String]) -> Result<TrainingJob
         }
     }
     if let Some(metadata) = job["metadata"].as_object_mut() {
-        metadata.entry("name").or_insert(json!("local"));
+        metadata.entry("name").or_insert(json!(UNNAMED));
     }
 
     let problems = check::problems(&job);

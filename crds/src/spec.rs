@@ -11,6 +11,12 @@ use crate::{
     TrainingJobStatus, rules,
 };
 
+const MAX_REPLICAS: u32 = 1024;
+const MAX_RANKS_PER_POD: u32 = 16;
+
+/// The most ranks that a job can have.
+pub const MAX_RANKS: u32 = MAX_REPLICAS * MAX_RANKS_PER_POD;
+
 /// The job's shape and its pods. Only replicas, suspend, recovery, checkpoint and the time limits can change once it exists.
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(
@@ -38,11 +44,11 @@ use crate::{
 pub struct TrainingJobSpec {
     /// The number of pods.
     #[serde(default = "one")]
-    #[schemars(range(min = 1, max = 1024))]
+    #[schemars(range(min = 1, max = MAX_REPLICAS))]
     pub replicas: u32,
     /// The number of trainer processes in each pod.
     #[serde(default = "one")]
-    #[schemars(range(min = 1, max = 16))]
+    #[schemars(range(min = 1, max = MAX_RANKS_PER_POD))]
     pub ranks_per_pod: u32,
     /// What the trainers compute on. With cuda, each rank gets one GPU.
     #[serde(default)]
@@ -138,6 +144,7 @@ impl TrainingJobSpec {
             checkpoint,
             fatal_codes,
             suspends: false,
+            is_paused: false,
         }
     }
 
@@ -285,7 +292,7 @@ pub struct ProcessGroup {
     pub role: Role,
     /// The number of ranks along the axis.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[schemars(with = "u32", range(min = 1, max = 16384))]
+    #[schemars(with = "u32", range(min = 1, max = MAX_RANKS))]
     pub size: Option<u32>,
 }
 

@@ -31,6 +31,9 @@ pub struct TrainingJobStatus {
     pub step: u64,
     /// Optimizer steps that were skipped because a gradient was not finite.
     pub skipped_steps: u64,
+    /// How much of the training loop is done, from 0 to 1000000, if its length is known.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub millionths_done: Option<u32>,
     /// How often the trainers were restarted.
     pub restarts: u32,
     /// The latest value of each name that rank 0 gave to `shardkeep.log`.

@@ -1,5 +1,7 @@
 //! The labels, annotations, paths and ports by which the operator and a job's objects know each other.
 
+pub use shardkeep_pod::{GENERATION_LABEL, INDEX_LABEL, JOB_LABEL};
+
 /// Names a pod's group, whichever system has it.
 pub const GROUP_ANNOTATION: &str = "shardkeep.dev/group";
 
@@ -7,10 +9,6 @@ pub const GROUP_ANNOTATION: &str = "shardkeep.dev/group";
 /// ended too.
 pub const RETRIABLE_ANNOTATION: &str = "kueue.x-k8s.io/retriable-in-group";
 
-pub const JOB_LABEL: &str = "shardkeep.dev/job";
-pub const INDEX_LABEL: &str = "shardkeep.dev/pod-index";
-/// The generation of the roster that a pod was made for.
-pub const GENERATION_LABEL: &str = "shardkeep.dev/generation";
 /// The exit code of a container that was killed, as for lack of memory.
 pub const KILLED: i32 = 137;
 /// Marks a pod whose grace period the operator has made long, so that it can save its state.

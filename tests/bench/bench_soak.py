@@ -64,7 +64,7 @@ def start(folder):
 
 
 def digests(lines):
-    return sorted(line for line in lines if line.startswith("digest"))
+    return sorted(line for line in lines if "] digest" in line)
 
 
 def soak(_args):
@@ -76,7 +76,7 @@ def soak(_args):
             nonlocal committed, lost
             found = []
             while len(found) < count:
-                kind, *numbers = job.stdout.readline().split() or sys.exit("the job has ended early")
+                kind, *numbers = job.stdout.readline().split()[2:] or sys.exit("the job has ended early")
                 lost += max(committed - int(numbers[0]), 0) if kind == "from" else 0
                 committed = max(committed, int(numbers[0])) if kind == "committed" else committed
                 found += [int(numbers[-1])] if kind == word else []

@@ -1,9 +1,13 @@
 """Starts the installed `shardkeep` command, and finds what it leaves behind."""
 
+import contextlib
 import os
+import pty
+import re
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -112,3 +116,56 @@ class Sandbox:
     def assert_clean(self) -> None:
         assert self.processes() == []
         assert list(self.tmp.iterdir()) == []
+
+
+class Terminal:
+    """A `shardkeep` process whose three streams are a terminal."""
+
+    def __init__(self, sandbox: Sandbox, *args, env: dict | None = None) -> None:
+        self._master, slave = pty.openpty()
+        streams = {"stdin": slave, "stdout": slave, "stderr": slave}
+        self.process = sandbox.start(*args, env={"TERM": "xterm"} | (env or {}), **streams).process
+        os.close(slave)
+        self._bytes = bytearray()
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    def __enter__(self) -> "Terminal":
+        return self
+
+    def __exit__(self, *_) -> None:
+        print(*self.lines, sep="\n")
+        self.process.kill()
+        self._reader.join(TIMEOUT_S)
+        os.close(self._master)
+
+    def _read(self) -> None:
+        with contextlib.suppress(OSError):
+            while chunk := os.read(self._master, 1 << 16):
+                self._bytes += chunk
+
+    @property
+    def output(self) -> str:
+        return self._bytes.decode(errors="replace")
+
+    @property
+    def lines(self) -> list[str]:
+        """What is left on the screen, and above it."""
+        rows, row = [""], 0
+        for piece in re.split(r"(\r\n|\r(?:\x1b\[A)*\x1b\[J)", re.sub(r"\x1b\[\?7[lh]", "", self.output)):
+            if piece == "\r\n":
+                rows, row = [*rows, ""], row + 1
+            elif piece.endswith("\x1b[J"):
+                row -= piece.count("A")
+                rows[row:] = [""]
+            else:
+                rows[row] += piece
+        return rows if rows[-1] else rows[:-1]
+
+    def type(self, line: str) -> None:
+        os.write(self._master, f"{line}\n".encode())
+
+    def exits(self, code: int) -> "Terminal":
+        assert self.process.wait(TIMEOUT_S) == code
+        self._reader.join(TIMEOUT_S)
+        return self

@@ -15,12 +15,14 @@ import shardkeep
 PAGES = {path: path.read_text() for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
 
 
-def blocks(language):
-    return [block for text in PAGES.values() for block in re.findall(f"```{language}\n(.*?)```", text, re.S)]
+def blocks(language, pages=PAGES):
+    return [block for text in pages.values() for block in re.findall(f"```{language}\n(.*?)```", text, re.S)]
 
 
 def commands():
-    lines = "".join(blocks("sh")).replace("\\\n", "").replace(" && ", "\n").splitlines()
+    # The tutorial's have tests of their own.
+    pages = {path: text for path, text in PAGES.items() if path.name != "tutorial.md"}
+    lines = "".join(blocks("sh", pages)).replace("\\\n", "").replace(" && ", "\n").splitlines()
     lines += sorted({line for text in PAGES.values() for line in re.findall("`(make [^`&]+)", text)})
     return [words for line in lines if (words := shlex.split(line, comments=True))]
 
@@ -35,7 +37,7 @@ def test_a_command_is_accepted(command, tmp_path):
             flags = arguments[: [*arguments, "--"].index("--")]
             argv, folder = [SHARDKEEP, "run", *flags, "--", "true"], tmp_path
         case ["shardkeep", *arguments]:
-            argv, folder = [SHARDKEEP, *arguments, "--help"], ROOT
+            argv, folder = [SHARDKEEP, *arguments[: [*arguments, "--"].index("--")], "--help"], ROOT
         case ["make", *arguments]:
             argv, folder = ["make", "--dry-run", "MAKE=true", *arguments], ROOT
         case ["helm", "install", *arguments]:

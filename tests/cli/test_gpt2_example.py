@@ -41,7 +41,9 @@ def test_the_example_saves_a_model_that_has_learnt_the_text(sandbox):
     trainer = ["python", EXAMPLE / "train.py", "--model", "tiny", "--text", "my text.txt", "--out", "out"]
     command = sandbox.start("run", "-f", EXAMPLE / "job.yaml", "--", *trainer, "--steps", "30").exits(0)
 
-    assert re.findall(r"^step (\d+)/30 loss \d", command.stdout, re.M) == [str(n) for n in range(1, 31)]
+    assert re.findall(r"^\[rank 0] step (\d+)/30 loss \d", command.stdout, re.M) == [
+        str(n) for n in range(1, 31)
+    ]
     assert "the job is complete at step 30, loss=" in command.stderr
     tokens = AutoTokenizer.from_pretrained(sandbox.folder / "out")(TEXT, return_tensors="pt").input_ids
     before, after = (AutoModelForCausalLM.from_pretrained(sandbox.folder / name) for name in ("tiny", "out"))

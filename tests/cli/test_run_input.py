@@ -47,13 +47,13 @@ def run(sandbox, manifest, *args, **options):
 )
 def test_a_manifest_reads_the_same_however_it_was_saved(sandbox, manifest):
     lines = run(sandbox, manifest).exits(0).stdout.split("\n")
-    assert sorted(lines) == ["", "done", "done", "héllo 2", "héllo 2"]
+    assert sorted(lines) == ["", *(f"[rank {rank}] {text}" for rank in "01" for text in ("done", "héllo 2"))]
 
 
 def test_a_dash_reads_the_manifest_from_stdin(sandbox):
     with (ROOT / "examples/gpt2/job.yaml").open() as stdin:
         command = sandbox.start("run", "-f", "-", "--", "printenv", "WORLD_SIZE", stdin=stdin)
-    assert command.exits(0).stdout == "2\n2\n"
+    assert sorted(command.exits(0).stdout.splitlines()) == ["[rank 0] 2", "[rank 1] 2"]
 
 
 @pytest.mark.parametrize("given_by", ["--set", "file"])

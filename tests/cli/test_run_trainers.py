@@ -16,7 +16,7 @@ VARIABLES = python("""
 
 def test_trainers_get_torchruns_variables(sandbox):
     command = sandbox.start("run", "--set", "replicas=2", "--set", "ranksPerPod=2", *VARIABLES).exits(0)
-    ranks = sorted(map(json.loads, command.stdout.splitlines()), key=lambda env: env["RANK"])
+    ranks = [json.loads(line.partition("] ")[2]) for line in sorted(command.stdout.splitlines())]
     assert [env["RANK"] + env["GROUP_RANK"] + env["LOCAL_RANK"] for env in ranks] == [
         "000",
         "101",
@@ -52,7 +52,8 @@ def test_torch_distributed_works(sandbox):
         print(total.item())
         dist.destroy_process_group()
     """)
-    assert sandbox.start("run", "--set", "replicas=2", *trainer).exits(0).stdout.splitlines().count("3") == 2
+    lines = sandbox.start("run", "--set", "replicas=2", *trainer).exits(0).stdout.splitlines()
+    assert {"[rank 0] 3", "[rank 1] 3"} <= set(lines)
 
 
 def test_two_runs_share_a_machine(sandbox):
@@ -60,7 +61,7 @@ def test_two_runs_share_a_machine(sandbox):
     sandbox.wait_for_ranks(2)
     second = sandbox.start("run", "--set", "replicas=2", "--", "printenv", "MASTER_PORT").exits(0)
     sandbox.release()
-    assert first.exits(0).stdout != second.stdout
+    assert first.exits(0).stdout.split()[-1] != second.stdout.split()[-1]
 
 
 def test_a_long_tmpdir_does_not_break_the_socket(sandbox):

@@ -746,6 +746,14 @@ spec:
                   type: string
                 description: The latest value of each name that rank 0 gave to `shardkeep.log`.
                 type: object
+              millionthsDone:
+                description: >-
+                  How much of the training loop is done, from 0 to 1000000, if its length is
+                  known.
+                format: uint32
+                minimum: 0.0
+                nullable: true
+                type: integer
               observedGeneration:
                 description: The generation of the spec that this status describes.
                 format: int64

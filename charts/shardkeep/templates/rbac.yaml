@@ -18,6 +18,7 @@ rules:
   - {apiGroups: [shardkeep.dev], resources: [trainingjobs/status], verbs: [update]}
   - {apiGroups: [shardkeep.dev], resources: [trainingjobs/finalizers], verbs: [update]}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch, create, patch, delete]}
+  - {apiGroups: [""], resources: [pods/log], verbs: [get]}
   - {apiGroups: [""], resources: [pods/resize], verbs: [patch]}
   - {apiGroups: [""], resources: [services], verbs: [get, list, watch, create]}
   - {apiGroups: [""], resources: [configmaps], verbs: [list, watch, create, patch]}

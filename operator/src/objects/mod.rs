@@ -4,6 +4,7 @@ mod checkpoint;
 mod common;
 mod gang;
 mod gpu;
+mod log;
 mod placement;
 mod pod;
 mod resources;
@@ -21,6 +22,7 @@ use shardkeep_pod::{Past, Roster};
 pub use common::shared_name;
 pub use gang::{gang, group_api, group_name, pod_group};
 pub use gpu::claim_template;
+pub use log::kept_log;
 pub use pod::{RuntimeDefaults, has_long_grace, pod, with_restart_rule};
 pub use resources::with_trainers_limits;
 

@@ -8,6 +8,7 @@ mod actions;
 mod blame;
 mod ending;
 mod eviction;
+pub mod logs;
 mod members;
 mod observed;
 pub mod reason;

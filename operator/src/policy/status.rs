@@ -177,6 +177,7 @@ fn advance(status: &mut TrainingJobStatus, progress: &Progress, now: Timestamp) 
             (progress.restarts, progress.last_restart.clone().or(status.last_restart.take()));
     }
     (status.step, status.skipped_steps) = (progress.step, progress.skipped_steps);
+    status.millionths_done = progress.millionths_done.or(status.millionths_done);
     status.roster.can_hand_over = progress.can_hand_over.or(status.roster.can_hand_over);
     // Rounded, so that a small change is no write.
     status.roster.memory_bytes =

@@ -123,6 +123,7 @@ async fn apply(job: &TrainingJob, action: &Action, context: &Context) -> Result<
             unless_gone(patched).map_err(blocked("annotate a pod"))
         }
         Action::DeletePod { pod, force } => {
+            context.logs.before_deleting(job, pod).await;
             if *force && objects::gang(job).is_some() {
                 // Kueue would hold on to a dead node's pod, and turn its replacement away.
                 let patch = json!({"metadata": {"$deleteFromPrimitiveList/finalizers": [KUEUE_FINALIZER]}});

@@ -31,6 +31,7 @@ pub fn watch_config() -> watcher::Config {
 }
 
 /// A `V` for each object of one kind.
+#[derive(Clone)]
 pub struct Cache<V>(Arc<Mutex<ByOwner<V>>>);
 
 impl<V: Clone + PartialEq + Send + 'static> Cache<V> {
@@ -84,16 +85,24 @@ impl<V: Clone + PartialEq + Send + 'static> Cache<V> {
 
     /// The views of what `job` owns.
     pub fn of(&self, job: &TrainingJob) -> Vec<V> {
-        let (name, uid) =
-            (ObjectRef::new(&job.name_any()).within(&job.namespace().unwrap_or_default()), job.uid());
-        self.owned_by(&name, |owner| Some(owner) == uid.as_deref())
+        self.find(job, |_| true)
+    }
+
+    /// Those of them that pass.
+    pub fn find(&self, job: &TrainingJob, passes: impl Fn(&V) -> bool) -> Vec<V> {
+        let name = ObjectRef::new(&job.name_any()).within(&job.namespace().unwrap_or_default());
+        self.select(&name, |owner, view| Some(owner) == job.metadata.uid.as_deref() && passes(view))
     }
 
     /// The views of what the jobs of this name own, or owned, whose uid passes.
     pub fn owned_by(&self, job: &ObjectRef<Watched>, passes: impl Fn(&str) -> bool) -> Vec<V> {
+        self.select(job, |uid, _| passes(uid))
+    }
+
+    fn select(&self, job: &ObjectRef<Watched>, passes: impl Fn(&str, &V) -> bool) -> Vec<V> {
         let all = self.lock();
         let views = all.get(job).into_iter().flat_map(BTreeMap::values);
-        views.filter(|(uid, _)| passes(uid)).map(|(_, view)| view.clone()).collect()
+        views.filter(|(uid, view)| passes(uid, view)).map(|(_, view)| view.clone()).collect()
     }
 
     fn lock(&self) -> MutexGuard<'_, ByOwner<V>> {

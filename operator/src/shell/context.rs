@@ -11,6 +11,7 @@ use sha2::Sha256;
 use shardkeep_pod::Progress;
 
 use super::cache::Cache;
+use super::logs::Keeper;
 use super::metrics::Metrics;
 use super::polls::{LastAnswers, Recent};
 use crate::objects::RuntimeDefaults;
@@ -21,6 +22,7 @@ pub struct Context {
     pub defaults: RuntimeDefaults,
     pub status_readers: Option<Value>,
     pub pods: Cache<PodView>,
+    pub logs: Keeper,
     pub others: Vec<Cache<Owned>>,
     pub key: Hmac<Sha256>,
     pub last_answers: LastAnswers,

@@ -5,6 +5,7 @@ mod cache;
 mod context;
 mod key;
 mod leader;
+mod logs;
 mod metrics;
 mod pass;
 mod polls;
@@ -32,6 +33,7 @@ use tokio::time::{Instant, timeout};
 use self::cache::{Cache, Watched};
 use self::context::Context;
 use self::leader::Leadership;
+use self::logs::Keeper;
 use self::metrics::Metrics;
 use self::pass::RETRY;
 use self::polls::Recent;
@@ -141,6 +143,7 @@ async fn control(
         let policy = |_: &NetworkPolicy| Some(Owned::NetworkPolicy);
         others.push(Cache::watch(scoped(client, namespace), policy, wake.clone()).await);
     }
+    let pods = Cache::watch(scoped(client, namespace), PodView::of, wake).await;
     let context = Arc::new(Context {
         client: client.clone(),
         defaults: RuntimeDefaults {
@@ -149,7 +152,8 @@ async fn control(
             listen,
         },
         status_readers: options.status_readers.clone(),
-        pods: Cache::watch(scoped(client, namespace), PodView::of, wake).await,
+        logs: Keeper::new(client.clone(), pods.clone()),
+        pods,
         others,
         key: key::obtain(client, &format!("{}-key", options.lease)).await,
         last_answers: Default::default(),
@@ -162,6 +166,10 @@ async fn control(
     tracing::info!(namespace, image = options.image, "watching TrainingJobs");
     let controller = Controller::new(scoped::<Watched>(client, namespace), cache::watch_config());
     metrics.count_jobs_in(controller.store());
+    let (jobs, logs) = (controller.store(), context.logs.clone());
+    let woken = woken.inspect(move |job| {
+        jobs.get(job).iter().flat_map(|job| &job.0).for_each(|job| logs.notice(job));
+    });
     let settings = controller::Config::default().debounce(DEBOUNCE).concurrency(JOBS_AT_ONCE);
     let passes =
         controller.with_config(settings).reconcile_on(woken).run(guarded_pass, retry, context.clone());

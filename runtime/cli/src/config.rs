@@ -1,12 +1,10 @@
 //! From a job's settings to the runtime's.
 
 use shardkeep_core::{Axis, Config, Dtype, Grid, IoPool, Layout, Offload, Role, Tier};
-use shardkeep_crds::{self as crds, Settings};
+use shardkeep_crds::{self as crds, MAX_RANKS, Settings};
 
 /// Far more than any machine has, and far from overflow.
 const MAX_SIZE_BYTES: u64 = 1 << 60;
-
-const MAX_RANKS: u32 = 16_384;
 
 /// Checks what the runtime takes for granted, since the settings may have been typed by hand.
 pub fn config(settings: &Settings, pod: u32) -> Result<Config, String> {

@@ -8,6 +8,8 @@ use std::io::{self, Write};
 pub enum Error {
     #[error("{0}")]
     Input(String),
+    #[error("{0}")]
+    Cluster(String),
     #[error("cannot {0}: {1}")]
     Io(String, io::Error),
     #[error(transparent)]

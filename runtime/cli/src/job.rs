@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use shardkeep_crds::{MAX_MANIFEST_BYTES, Settings, TrainingJobSpec};
+use shardkeep_crds::{MAX_MANIFEST_BYTES, Settings, TrainingJob, TrainingJobSpec};
 
 use crate::{Error, Result};
 
@@ -20,11 +20,23 @@ pub struct JobArgs {
 
 impl JobArgs {
     pub fn load(&self) -> Result<(TrainingJobSpec, Settings)> {
-        let manifest = self.filename.as_deref().map(read_manifest).transpose()?;
-        let invalid = |error: shardkeep_crds::Error| Error::Input(error.to_string());
-        let spec = shardkeep_crds::load(manifest.as_deref(), &self.set).map_err(invalid)?.spec;
-        let settings = spec.settings().map_err(invalid)?;
+        let spec = self.read(&self.set)?.spec;
+        let settings = spec.settings().map_err(|error| Error::Input(error.to_string()))?;
         Ok((spec, settings))
+    }
+
+    /// With no file it has a trainer with an empty command, so that `--set` can add to the template.
+    pub fn load_for_cluster(&self) -> Result<TrainingJob> {
+        let trainer = self
+            .filename
+            .is_none()
+            .then(|| "template.spec.containers=[{name: trainer, command: ['']}]".into());
+        self.read(&Vec::from_iter(trainer.into_iter().chain(self.set.clone())))
+    }
+
+    fn read(&self, overrides: &[String]) -> Result<TrainingJob> {
+        let manifest = self.filename.as_deref().map(read_manifest).transpose()?;
+        shardkeep_crds::load(manifest.as_deref(), overrides).map_err(|error| Error::Input(error.to_string()))
     }
 }
 

@@ -1,12 +1,16 @@
 //! The `shardkeep` command. A pod runs one `sidecar` and one `launch`; `run` stands in for Kubernetes.
 //!
+//! `submit` and `logs` reach a cluster through kubectl.
+//!
 //! ```text
 //! run ─┬─▶ sidecar ◀──── socket ────┐        once for each replica
 //!      └─▶ launch ─▶ trainer, trainer, ...
 //! ```
 
 mod checkpoints;
+mod cluster;
 mod config;
+mod console;
 mod error;
 mod events;
 mod family;
@@ -17,6 +21,7 @@ mod report;
 mod room;
 mod run;
 mod sidecar;
+mod submit;
 
 use std::ffi::OsString;
 
@@ -30,6 +35,10 @@ use crate::error::{Error, Result, cannot, say};
 enum Command {
     /// Run a TrainingJob as local processes
     Run(run::Args),
+    /// Run a TrainingJob on the cluster, with the files of the working folder
+    Submit(Box<submit::Args>),
+    /// Show the output of every rank of a job on the cluster
+    Logs(cluster::Args),
     /// Work out the memory and traffic of a TrainingJob for a model, and whether it fits
     Plan(plan::Args),
     /// Describe checkpoints, and check every byte of them
@@ -51,6 +60,8 @@ enum Command {
 pub fn main(program: Vec<OsString>, args: Vec<OsString>) -> u8 {
     let result = match Command::try_parse_from(args) {
         Ok(Command::Run(args)) => run::main(&program, args),
+        Ok(Command::Submit(args)) => submit::main(&args),
+        Ok(Command::Logs(args)) => cluster::main(&args),
         Ok(Command::Plan(args)) => plan::main(&program, args),
         Ok(Command::Inspect(args)) => checkpoints::inspect(args),
         Ok(Command::Export(args)) => checkpoints::export(args),

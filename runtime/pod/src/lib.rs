@@ -8,12 +8,14 @@
 //!
 //! Pods outlive operator upgrades, so a field may be added here, with a default, but never changed.
 
+mod logs;
 mod loss;
 mod text;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
+pub use logs::{GENERATION_LABEL, INDEX_LABEL, JOB_LABEL, KeptLog, LOG_LABEL};
 pub use loss::{Breakdowns, Loss};
 use serde::{Deserialize, Serialize};
 pub use text::shorten;
@@ -32,6 +34,9 @@ pub const MAX_METRICS: usize = 16;
 
 /// The longest name of a metric, in bytes.
 pub const MAX_METRIC_NAME_BYTES: usize = 48;
+
+/// The whole of a training loop, in [`Progress`].
+pub const MILLION: u32 = 1_000_000;
 
 /// Who takes part in a job, and where to find them.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -100,6 +105,8 @@ pub struct Policy {
     pub fatal_codes: Vec<u8>,
     /// Whether the pods are to write a checkpoint and end, with [`reason::STOPPED`].
     pub suspends: bool,
+    /// Whether a rank is in the debugger, so that a step may take any time.
+    pub is_paused: bool,
 }
 
 /// Where and when checkpoints are written.
@@ -126,7 +133,9 @@ pub struct Progress {
     pub step: u64,
     /// Optimizer steps that were skipped because a gradient was not finite.
     pub skipped_steps: u64,
-    /// The latest value of each name given to `shardkeep.log`, as text, because JSON has no NaN.
+    /// How much of the training loop is done, out of [`MILLION`], if its length is known.
+    pub millionths_done: Option<u32>,
+    /// The value at `step` of each name given to `shardkeep.log`, as text, because JSON has no NaN.
     pub metrics: BTreeMap<String, String>,
     /// Bytes of weights, gradients and optimizer state that this pod's ranks keep, without their caches.
     pub state_bytes: u64,
@@ -196,6 +205,8 @@ impl std::fmt::Display for Failure {
 pub mod reason {
     /// A trainer could not start, exited non-zero or was killed.
     pub const TRAINER_FAILED: &str = "TrainerFailed";
+    /// A submitted job has tried to write to a working folder that nothing would keep.
+    pub const READ_ONLY_FOLDER: &str = "ReadOnlyFolder";
     /// Ranks disagree on when or how to step.
     pub const UNEVEN_STEPS: &str = "UnevenSteps";
     /// Ranks built different models.

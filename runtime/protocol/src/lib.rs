@@ -19,7 +19,7 @@ use shardkeep_device::cuda::Uuid;
 use shardkeep_pod::{Failure, Outcome, Progress};
 
 /// Rises with any change to these messages, or to the types of `shardkeep_core` in them.
-pub const VERSION: u32 = 4;
+pub const VERSION: u32 = 5;
 
 /// The variable in which a launcher gives its trainers the path of the socket.
 pub const SOCKET_VARIABLE: &str = "SHARDKEEP_SOCKET";
@@ -67,6 +67,8 @@ pub enum FromTrainer {
     Unpinned,
     /// Reports metrics.
     Log(Vec<(String, f64)>),
+    /// Reports how much of the training loop is done, from 0 to 1.
+    Done(f64),
     /// Starts or stops the recording of what the sidecar does for this rank.
     Record(bool),
     /// Takes what has been recorded so far. Answered by [`ToTrainer::Recorded`].

@@ -323,6 +323,10 @@ impl Client {
         self.send(py, FromTrainer::Log(metrics))
     }
 
+    fn report_done(&self, py: Python<'_>, share: f64) -> PyResult<()> {
+        self.send(py, FromTrainer::Done(share))
+    }
+
     /// The counters, as JSON.
     fn stats(&self, py: Python<'_>) -> PyResult<String> {
         match self.ask(py, Request::Stats)? {

@@ -13,6 +13,7 @@ use shardkeep_device::{Device, Rights};
 use shardkeep_pod::{Failure, reason};
 use shardkeep_protocol::{Connection, FromTrainer, ToTrainer};
 
+use crate::logged::Logged;
 use crate::mailbox::Input;
 use crate::peers::Peers;
 use crate::pod::Pod;
@@ -33,6 +34,7 @@ pub(crate) struct Engine<'a, D: Device> {
     /// The first process to make a good request is the trainer for good: only it knows what its tensors' numbers mean.
     is_claimed: bool,
     is_computing: bool,
+    logged: Logged,
     waiting: Option<&'static str>,
     is_restored: bool,
     /// The size of the state when its room for a hand-over was last worked out.
@@ -61,6 +63,7 @@ impl<'a, D: Device> Engine<'a, D> {
             trainer: None,
             is_claimed: false,
             is_computing: false,
+            logged: Logged::default(),
             waiting: None,
             is_restored: false,
             checked_bytes: None,
@@ -120,13 +123,24 @@ impl<'a, D: Device> Engine<'a, D> {
                 if matches!(request, Request::Need(_)) && !std::mem::replace(&mut self.is_computing, true) {
                     self.pod.state().note_progress();
                 }
+                self.logged.has_gradients |= matches!(request, Request::Offer(..));
                 self.handle(Event::Request(request))?;
                 self.is_claimed |= self.trainer.is_some();
             }
             Input::Trainer(_, FromTrainer::Fail(failure)) => self.pod.end_attempt(Cause::Failed(failure)),
             Input::Trainer(_, FromTrainer::Unpinned) => self.handle(Event::Alarm)?,
-            Input::Trainer(_, FromTrainer::Log(_)) if self.rank != self.pod.ranks.start => {}
-            Input::Trainer(_, FromTrainer::Log(metrics)) => self.pod.state().status.log(metrics),
+            Input::Trainer(_, FromTrainer::Log(_) | FromTrainer::Done(_))
+                if self.rank != self.pod.ranks.start => {}
+            Input::Trainer(_, FromTrainer::Log(metrics)) => {
+                let mut state = self.pod.state();
+                for (name, value) in metrics {
+                    self.logged
+                        .step_of(&name)
+                        .into_iter()
+                        .for_each(|step| state.status.log(step, &name, value));
+                }
+            }
+            Input::Trainer(_, FromTrainer::Done(share)) => self.pod.state().status.set_done(share),
             Input::Trainer(_, FromTrainer::Record(is_on)) => self.record(is_on),
             Input::Trainer(_, FromTrainer::TakeRecorded) => {
                 self.tell(&ToTrainer::Recorded(self.pod.recorder(self.rank).take()), None);
@@ -147,6 +161,7 @@ impl<'a, D: Device> Engine<'a, D> {
             return refuse(&trainer, message);
         }
         self.trainer = Some(trainer);
+        self.logged = Logged::new(self.manager.clock().step);
         let welcome = ToTrainer::Welcome { clock: self.manager.clock(), has_gpu: self.pod.config.has_gpu };
         self.tell(&welcome, Some(self.table.1.as_fd()));
     }
@@ -211,7 +226,10 @@ impl<'a, D: Device> Engine<'a, D> {
         Ok(())
     }
 
-    fn note(&self, answer: &Answer) {
+    fn note(&mut self, answer: &Answer) {
+        if let Answer::Stepped(clock) = answer {
+            self.logged.stepped(clock.step);
+        }
         if matches!(answer, Answer::Registered(_) | Answer::Stepped(_)) {
             self.pod.record_plan(self.rank, self.manager.plan());
         }

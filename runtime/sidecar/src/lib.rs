@@ -17,6 +17,7 @@ mod clients;
 mod engine;
 mod group;
 mod http;
+mod logged;
 mod mailbox;
 mod metrics;
 mod offload;

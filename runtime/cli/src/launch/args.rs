@@ -17,7 +17,7 @@ pub struct Args {
     /// One word of a command that starts the sidecar, where it has no container of its own; repeat it for each
     #[arg(long, value_name = "WORD", allow_hyphen_values = true)]
     pub sidecar: Vec<OsString>,
-    /// The `shardkeep run` that started this: stop when it dies, and leave it to print the failure
+    /// The `shardkeep run` that started this: stop when it dies, and leave it to print the output and the failure
     #[arg(long, value_name = "PID", hide = true)]
     pub supervisor: Option<i32>,
     /// The trainer's command

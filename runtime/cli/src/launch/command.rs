@@ -5,7 +5,11 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use shardkeep_core::Dtype;
+use shardkeep_core::{Config, Dtype};
+use shardkeep_crds::{Settings, TrainingJobSpec};
+
+use crate::Error;
+use crate::config::config;
 
 /// They say how processes find and watch each other, which the job settles. Each takes a value.
 const SETTLED: &str = "local-addr machine-rank main-process-ip main-process-port master-addr master-port \
@@ -31,6 +35,14 @@ pub struct Script {
     pub is_for_accelerate: bool,
     /// How the flags differ from the job, if they do.
     pub contradiction: Option<String>,
+}
+
+/// Refuses, before anything has started, a command that the launchers would.
+pub fn check(command: &[OsString], spec: &TrainingJobSpec, settings: &Settings) -> crate::Result<()> {
+    let Config { precision, has_gpu, .. } = config(settings, 0).map_err(Error::Input)?;
+    let (pods, ranks_per_pod) = (settings.replicas as usize, settings.ranks_per_pod as usize);
+    let job = Job { pods, ranks_per_pod, max_restarts: spec.recovery.max_restarts, precision, has_gpu };
+    script(command, job).and_then(|script| script.contradiction.map_or(Ok(()), Err)).map_err(Error::Input)
 }
 
 pub fn script(command: &[OsString], job: Job) -> Result<Script, String> {

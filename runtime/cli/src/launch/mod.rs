@@ -5,6 +5,7 @@ pub mod command;
 mod exit_file;
 mod liveness;
 mod output;
+pub mod project;
 mod report;
 mod standby;
 mod trainer;
@@ -20,6 +21,7 @@ use std::{fs, io, thread};
 pub use args::Args;
 use command::{Job, Script};
 use liveness::SILENCE_LIMIT;
+use project::Delivery;
 use rustix::process::{Pid, Signal, kill_process};
 use shardkeep_pod::{Failure, Outcome, Progress, reason};
 use shardkeep_protocol::{Assignment, Connection, FromLauncher, Hello, ToLauncher};
@@ -46,6 +48,10 @@ pub const STOP_TIMEOUT: Duration = GRACE.saturating_add(TERM_TIMEOUT);
 /// When a wait is first explained. Each later notice comes after twice as long.
 const FIRST_NOTICE: Duration = Duration::from_secs(15);
 
+/// How a pod's log starts the first line of the job's failure, and its other lines, after `shardkeep: `.
+pub const JOB_FAILED: &str = "the job failed: ";
+pub const FAILURE_LINES: &str = "| ";
+
 const TICK: Duration = Duration::from_millis(500);
 const POLL: Duration = Duration::from_millis(10);
 
@@ -67,6 +73,7 @@ struct Launcher<'a> {
     /// What the trainers were last started with.
     started: Option<(Script, Assignment)>,
     standby: Option<Standby>,
+    project: Option<Delivery>,
     /// The last that the sidecar has told, in case it dies.
     progress: Progress,
     /// Set once the launcher has been told to stop, and has sent the trainers SIGTERM.
@@ -76,6 +83,13 @@ struct Launcher<'a> {
 pub fn main(args: Args) -> Result<u8> {
     let (events, family) = (Events::new()?, Family::new()?);
     args.supervisor.map(family::follow).transpose()?;
+    let project = match Delivery::receive() {
+        Ok(project) => project,
+        Err(failure) => {
+            let outcome = Outcome { failure: Some(failure), ..Outcome::default() };
+            return end(&args, &outcome, || ());
+        }
+    };
     let (socket, is_local) = (args.socket.clone(), args.supervisor.is_some());
     events.feed(move |tell| tell(News::Lost(listen(&socket, is_local, tell))))?;
 
@@ -88,19 +102,22 @@ pub fn main(args: Args) -> Result<u8> {
         trainers: Vec::new(),
         started: None,
         standby: None,
+        project,
         progress: Progress::default(),
         interruption: None,
     };
     let outcome = launcher.watch();
+    end(&args, &outcome, || launcher.finish(&outcome))
+}
+
+fn end(args: &Args, outcome: &Outcome, end_trainers: impl FnOnce()) -> Result<u8> {
     // Written first, in case this process is killed while it waits for its trainers. It cannot be written
     // by rename, because kubelet mounts the file itself.
     let written = fs::write(&args.outcome, report::termination_message(outcome.clone()));
-    launcher.finish(&outcome);
+    end_trainers();
     if let (Some(failure), None) = (&outcome.failure, args.supervisor) {
-        say(format_args!(
-            "{}: {failure}",
-            if failure.ends_job() { "the job failed" } else { "this pod ends" }
-        ));
+        let start = if failure.ends_job() { JOB_FAILED } else { "this pod ends: " };
+        say(format!("{start}{failure}").replace('\n', &format!("\nshardkeep: {FAILURE_LINES}")));
     }
     written.map_err(cannot(format_args!("write {}", args.outcome.display())))?;
     Ok(outcome.failure.is_some().into())
@@ -248,8 +265,11 @@ impl Launcher<'_> {
             trainer.news(exit.map(|(_, exit)| *exit), fatal_codes)
         });
         // One may have caught SIGTERM, and exited in good order with its work undone.
-        for news in Vec::from_iter(news).iter().filter(|_| self.interruption.is_none()) {
-            self.send(news);
+        for mut news in Vec::from_iter(news).into_iter().filter(|_| self.interruption.is_none()) {
+            if let (FromLauncher::Crashed(failure), Some(project)) = (&mut news, &self.project) {
+                project.explain(failure);
+            }
+            self.send(&news);
         }
         None
     }

@@ -1,7 +1,7 @@
-//! Passes a trainer's stdout and stderr on, byte for byte, and remembers how they ended.
+//! Passes a trainer's stdout and stderr on, and remembers how they ended.
 
 use std::collections::VecDeque;
-use std::io::{self, PipeReader, PipeWriter, Read, Write};
+use std::io::{self, PipeReader, PipeWriter, Read};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
@@ -10,6 +10,8 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{ioctl_fionread, retry_on_intr};
 
+use crate::console::lines::{Lines, prefix};
+use crate::console::{Stream, frames};
 use crate::{Result, cannot, events};
 
 const TAIL_BYTES: usize = 16 << 10;
@@ -21,7 +23,19 @@ const HOLD: Duration = Duration::from_millis(200);
 /// How long to wait for the last words of a trainer, if our own output is blocked.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// How a reader of the launcher's streams is to know a trainer's output.
+#[derive(Clone, Copy)]
+pub enum Label {
+    /// It is the pod's only one.
+    None,
+    /// By this rank at the start of each line.
+    Prefix(usize),
+    /// By this rank on each frame, for `shardkeep run`.
+    Frame(usize),
+}
+
 struct Shared {
+    label: Label,
     pipes: [PipeReader; 2],
     /// Locked while a pipe is read, so that every byte is either in its pipe or here.
     tail: Mutex<VecDeque<u8>>,
@@ -35,14 +49,15 @@ pub struct Output {
 
 impl Output {
     /// Also returns the trainer's stdout and stderr.
-    pub fn new() -> Result<(Self, [PipeWriter; 2])> {
+    pub fn new(label: Label) -> Result<(Self, [PipeWriter; 2])> {
         let pipe = || io::pipe().map_err(cannot("make a pipe"));
         let ((out, stdout), (err, stderr)) = (pipe()?, pipe()?);
-        let shared = Arc::new(Shared { pipes: [out, err], tail: Mutex::default(), closing: false.into() });
+        let shared =
+            Arc::new(Shared { label, pipes: [out, err], tail: Mutex::default(), closing: false.into() });
         let (first, second) = (shared.clone(), shared.clone());
         let pumps = [
-            events::spawn(move || first.pump(&first.pipes[0], io::stdout()))?,
-            events::spawn(move || second.pump(&second.pipes[1], io::stderr()))?,
+            events::spawn(move || first.pump(&first.pipes[0], Stream::Out))?,
+            events::spawn(move || second.pump(&second.pipes[1], Stream::Err))?,
         ];
         Ok((Self { shared, pumps }, [stdout, stderr]))
     }
@@ -69,7 +84,8 @@ impl Shared {
         self.tail.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn pump(&self, pipe: &PipeReader, mut sink: impl Write) {
+    fn pump(&self, pipe: &PipeReader, stream: Stream) {
+        let mut lines = Lines::default();
         let (mut buffer, mut held) = (vec![0; READ_BYTES], Vec::new());
         let (mut held_since, mut open) = (Instant::now(), true);
         while open {
@@ -85,9 +101,11 @@ impl Shared {
                 open = !fresh.is_empty();
             }
             let ready = ready_bytes(&held, silent || !open || held_since.elapsed() > HOLD);
+            let labelled = self.label.apply(&held[..ready], &mut lines, open);
+            if !labelled.is_empty() {
+                stream.write(&labelled);
+            }
             if ready > 0 {
-                // A trainer must not fail because nobody reads its output.
-                _ = sink.write_all(&held[..ready]).and_then(|()| sink.flush());
                 held.drain(..ready);
                 held_since = Instant::now();
             }
@@ -102,6 +120,29 @@ impl Shared {
         let excess = tail.len().saturating_sub(TAIL_BYTES);
         tail.drain(..excess);
         &buffer[..length]
+    }
+}
+
+impl Label {
+    fn apply(self, bytes: &[u8], lines: &mut Lines, is_open: bool) -> Vec<u8> {
+        match self {
+            Self::None => bytes.to_vec(),
+            Self::Prefix(rank) => {
+                let (now, start) = (Instant::now(), prefix(rank));
+                let mut whole = lines.push(bytes, now);
+                whole.extend(if is_open { lines.cut_if_overdue(now) } else { lines.cut() });
+                whole.iter().flat_map(|line| [start.as_bytes(), line, b"\n"].concat()).collect()
+            }
+            Self::Frame(rank) => {
+                let parts = [(!bytes.is_empty()).then_some(bytes), (!is_open).then_some(&[])];
+                parts
+                    .into_iter()
+                    .flatten()
+                    .map(|part| frames::encode(rank, part))
+                    .collect::<Vec<_>>()
+                    .concat()
+            }
+        }
     }
 }
 

@@ -2,6 +2,8 @@
 
 use shardkeep_pod::{Failure, Outcome, Progress, reason, shorten};
 
+use crate::console::lines::plain;
+
 /// Kubelet keeps 4096 bytes of a termination message, but only 12 KiB for a pod, split evenly among its
 /// containers. This much survives in a pod of six.
 const MAX_OUTCOME_BYTES: usize = 2048;
@@ -37,14 +39,6 @@ fn last_lines(output: &[u8]) -> String {
         .collect();
     lines.reverse();
     lines.join("\n")
-}
-
-/// Drops colours, cursor movements and other control characters.
-fn plain(line: &str) -> String {
-    anstream::adapter::strip_str(line)
-        .flat_map(str::chars)
-        .filter(|&c| c == '\t' || !c.is_control())
-        .collect()
 }
 
 /// `outcome` as JSON that kubelet will not cut, with less detail if need be.

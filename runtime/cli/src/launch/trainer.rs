@@ -13,7 +13,7 @@ use shardkeep_protocol::{Assignment, EXIT_VARIABLE, FromLauncher, IMPORTS_VARIAB
 use super::args::Args;
 use super::command::Script;
 use super::exit_file::{self, Wrapped};
-use super::output::Output;
+use super::output::{Label, Output};
 use super::report::trainer_failed;
 use super::standby::Standby;
 use crate::family::Exit;
@@ -57,7 +57,7 @@ impl Trainer {
         is_interrupted: impl Fn() -> bool,
     ) -> Option<Self> {
         let (rank, exit_file) = (rank(launch.assignment, local), fresh_exit_file(launch.args, local));
-        let (output, pipes) = Output::new().ok()?;
+        let (output, pipes) = Output::new(label(launch, local)).ok()?;
         let variables = [
             &torchrun_variables(launch.assignment, local)[..],
             &[(EXIT_VARIABLE, exit_file.to_str()?.into())],
@@ -155,7 +155,7 @@ fn spawn(launch: Launch<'_>, local: usize) -> Result<(Pid, Output)> {
     if assignment.holds_standby && local == 0 {
         command.env(IMPORTS_VARIABLE, imports_file(args));
     }
-    let (output, [stdout, stderr]) = Output::new()?;
+    let (output, [stdout, stderr]) = Output::new(label(launch, local))?;
     match command.stdin(Stdio::null()).stdout(stdout).stderr(stderr).spawn() {
         Ok(child) => Ok((family::release(child), output)),
         Err(error) => {
@@ -185,6 +185,14 @@ pub fn prepend(first: &OsStr, list: Option<OsString>) -> OsString {
     match list.filter(|list| !list.is_empty()) {
         Some(list) => [first, &list].join(OsStr::new(":")),
         None => first.to_owned(),
+    }
+}
+
+fn label(Launch { args, assignment, .. }: Launch<'_>, local: usize) -> Label {
+    match (args.supervisor, assignment.ranks_per_pod) {
+        (Some(_), _) => Label::Frame(rank(assignment, local)),
+        (None, 1) => Label::None,
+        (None, _) => Label::Prefix(rank(assignment, local)),
     }
 }
 

@@ -1,28 +1,30 @@
 //! `shardkeep run`: does on one machine what the operator and kubelet do on a cluster.
 
 mod containers;
+mod debugger;
 mod gpus;
 mod pods;
 mod progress;
+mod relay;
 
 use std::ffi::OsString;
-use std::io;
+use std::thread;
 use std::time::{Duration, Instant};
 
 use containers::Containers;
+use debugger::Debugger;
 use pods::{Pods, Process};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use shardkeep_core::Config;
+use relay::Relay;
 use shardkeep_pod::{Breakdowns, Failure, Loss, Outcome, reason};
-use signal_hook::consts::SIGPIPE;
+use signal_hook::consts::{SIGINT, SIGPIPE};
 
-use crate::config::config;
+use crate::console::{self, Console, Printer, describe, stdout_is_closed};
 use crate::events::{Events, signal_name};
 use crate::family::{Exit, Family};
 use crate::job::JobArgs;
-use crate::launch::command::{Job, script};
+use crate::launch::command;
 use crate::sidecar::Addresses;
-use crate::{Error, Result, launch, say};
+use crate::{Error, Result, launch};
 
 /// How long the sidecars may take to start listening.
 const START_TIMEOUT: Duration = Duration::from_secs(120);
@@ -30,12 +32,18 @@ const START_TIMEOUT: Duration = Duration::from_secs(120);
 /// How long the launchers have to stop by themselves.
 const STOP_TIMEOUT: Duration = launch::STOP_TIMEOUT.saturating_add(Duration::from_secs(4));
 
+/// How long a job that was stopped waits for a slow reader of its last output.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
+
 const TICK: Duration = Duration::from_millis(250);
+const POLL: Duration = Duration::from_millis(2);
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
     job: JobArgs,
+    #[command(flatten)]
+    output: console::OutputArgs,
     /// The trainer's command, in place of the template's
     #[arg(last = true)]
     command: Vec<OsString>,
@@ -46,6 +54,8 @@ pub struct Args {
 enum End {
     Job(Outcome),
     Stopped(i32),
+    /// In the debugger.
+    Quit,
     /// After so many seconds.
     Overdue(u32),
 }
@@ -58,38 +68,45 @@ pub fn main(program: &[OsString], args: Args) -> Result<u8> {
         ));
     }
     let containers = Containers::new(&spec, args.command)?;
-    let Config { precision, has_gpu, .. } = config(&settings, 0).map_err(Error::Input)?;
-    let (pods, ranks_per_pod) = (settings.replicas as usize, settings.ranks_per_pod as usize);
-    let job = Job { pods, ranks_per_pod, max_restarts: spec.recovery.max_restarts, precision, has_gpu };
-    if let Some(why) = script(&containers.command, job).map_err(Error::Input)?.contradiction {
-        return Err(Error::Input(why));
-    }
+    command::check(&containers.command, &spec, &settings)?;
+    let ranks = settings.world_size() as usize;
+    args.output.check(ranks)?;
 
     let (events, family) = (Events::new()?, Family::new()?);
-    let mut pods = Pods::new(program, settings, spec.policy(), containers)?;
-    let end = supervise(&mut pods, &events, &family, spec.active_deadline_seconds);
+    let printer = Printer::start(&args.output, ranks)?;
+    let mut relay = Relay::new(printer.console.clone());
+    let mut pods = Pods::new(program, settings, spec.policy(), containers, &mut relay)?;
+    let end = supervise(&mut pods, &events, &family, &printer.console, spec.active_deadline_seconds);
     // Only sidecars are left, unless a launcher was killed or is stuck.
     family.kill();
     drop(pods);
 
-    Ok(match end? {
-        End::Job(Outcome { progress, failure: None }) => {
-            say(format_args!("the job is complete at {}", progress::describe(&progress)));
-            0
+    let deadline = (!matches!(end, Ok(End::Job(_)))).then(|| Instant::now() + DRAIN_TIMEOUT);
+    let gives_up = || events.is_stopping() || deadline.is_some_and(|deadline| Instant::now() > deadline);
+    while !relay.is_drained() && !gives_up() {
+        thread::sleep(POLL);
+    }
+    let told = end.map(End::told);
+    printer.finish(told.as_ref().ok().map(|(verdict, _)| verdict.clone()), gives_up);
+    Ok(told?.1)
+}
+
+impl End {
+    /// The last message, and the exit status.
+    fn told(self) -> (String, u8) {
+        let stopped = |why: &str, signal: i32| {
+            (format!("the job was stopped: {}: {why}", reason::INTERRUPTED), 128 + signal as u8)
+        };
+        match self {
+            Self::Job(Outcome { progress, failure: None }) => {
+                (format!("the job is complete at {}", describe(&progress)), 0)
+            }
+            Self::Job(Outcome { failure: Some(failure), .. }) => (format!("the job failed: {failure}"), 1),
+            Self::Overdue(seconds) => (format!("the job failed: {}", Failure::deadline_exceeded(seconds)), 1),
+            Self::Stopped(signal) => stopped(&signal_name(signal), signal),
+            Self::Quit => stopped("the debugger at a breakpoint() was quit, or had no more input", SIGINT),
         }
-        End::Job(Outcome { failure: Some(failure), .. }) => {
-            say(format_args!("the job failed: {failure}"));
-            1
-        }
-        End::Overdue(seconds) => {
-            say(format_args!("the job failed: {}", Failure::deadline_exceeded(seconds)));
-            1
-        }
-        End::Stopped(signal) => {
-            say(format_args!("the job was stopped: {}: {}", reason::INTERRUPTED, signal_name(signal)));
-            128 + signal as u8
-        }
-    })
+    }
 }
 
 /// Runs the job until every launcher has exited, or has had its time to.
@@ -97,9 +114,11 @@ fn supervise(
     pods: &mut Pods,
     events: &Events<(usize, Addresses)>,
     family: &Family,
+    console: &Console,
     most_seconds: Option<u32>,
 ) -> Result<End> {
-    let start = Instant::now();
+    let debugger = Debugger::listen(&pods.debugger_socket(), console.clone())?;
+    let (mut active, mut counted) = (Duration::ZERO, Instant::now());
     (0..pods.count()).try_for_each(|pod| pods.start_sidecar(pod, events))?;
     let mut deadline = Some(Instant::now() + START_TIMEOUT);
     let (mut outcomes, mut stopped, mut _display) = (Vec::new(), None, None);
@@ -110,14 +129,21 @@ fn supervise(
                 pods.listening(pod, addresses).filter(|_| stopped.is_none() && outcomes.is_empty())
         {
             pods.start_generation(&all)?;
-            _display = Some(progress::show(all.iter().map(|pod| pod.status).collect())?);
+            _display = Some(progress::show(all.iter().map(|pod| pod.status).collect(), console.clone())?);
             deadline = None;
         }
-        let overdue = most_seconds
-            .filter(|&seconds| outcomes.is_empty() && start.elapsed().as_secs() >= seconds.into());
+        pods.set_paused(debugger.is_in_use())?;
+        let passed = std::mem::replace(&mut counted, Instant::now()).elapsed();
+        active += if pods.policy.is_paused { Duration::ZERO } else { passed };
+        let overdue =
+            most_seconds.filter(|&seconds| outcomes.is_empty() && active.as_secs() >= seconds.into());
         match (&stopped, events.take_stop()) {
             // A second Ctrl-C does not wait.
             (Some(_), Some(_)) => break,
+            (None, None) if debugger.has_quit() => {
+                stopped = Some(End::Quit);
+                pods.stop_launchers();
+            }
             (None, signal) if signal.is_some() || overdue.is_some() || stdout_is_closed() => {
                 stopped = Some(overdue.map_or(End::Stopped(signal.unwrap_or(SIGPIPE)), End::Overdue));
                 pods.stop_launchers();
@@ -208,13 +234,6 @@ fn verdict(outcomes: Vec<(usize, Outcome)>) -> Outcome {
             format!("the sidecars did not start listening in {} s", START_TIMEOUT.as_secs()),
         )
     })
-}
-
-/// True once the reader of a pipe has gone, as in `shardkeep run | head`.
-fn stdout_is_closed() -> bool {
-    let stdout = io::stdout();
-    let mut fds = [PollFd::new(&stdout, PollFlags::empty())];
-    poll(&mut fds, Some(&Timespec::default())).is_ok() && fds[0].revents().contains(PollFlags::ERR)
 }
 
 #[cfg(test)]

@@ -19,7 +19,9 @@ use shardkeep_pod::{Outcome, Past, Policy, Roster};
 use tempfile::TempDir;
 
 use super::containers::Containers;
-use super::gpus;
+use super::relay::Relay;
+use super::{debugger, gpus};
+use crate::console::Stream;
 use crate::events::Events;
 use crate::sidecar::Addresses;
 use crate::{Error, Result, cannot, family, launch};
@@ -42,6 +44,9 @@ pub struct Pods<'a> {
     /// As far as lost pods have told it.
     pub past: Past,
     generation: u64,
+    /// The last that was published.
+    roster: Option<Roster>,
+    relay: &'a mut Relay,
     /// Each pod's, which tells it from those that it replaces.
     names: Vec<String>,
     containers: Containers,
@@ -60,6 +65,7 @@ impl<'a> Pods<'a> {
         settings: Settings,
         policy: Policy,
         containers: Containers,
+        relay: &'a mut Relay,
     ) -> Result<Self> {
         let visible = containers.env.get(gpus::VISIBLE).cloned().or_else(|| env::var(gpus::VISIBLE).ok());
         let gpu_variables = (settings.device == Device::Cuda).then(|| {
@@ -70,6 +76,8 @@ impl<'a> Pods<'a> {
             policy,
             past: Past::default(),
             generation: 0,
+            roster: None,
+            relay,
             names: vec![String::new(); settings.replicas as usize],
             gpu_variables: gpu_variables.transpose()?.unwrap_or_default(),
             addresses: vec![None; settings.replicas as usize],
@@ -124,7 +132,7 @@ impl<'a> Pods<'a> {
     pub fn start_generation(&mut self, sidecars: &[Addresses]) -> Result<()> {
         self.past.restarts = self.past.restarts.saturating_add(u32::from(self.generation > 0));
         self.generation += 1;
-        let roster = Roster {
+        self.roster = Some(Roster {
             generation: self.generation,
             peers: sidecars.iter().map(|sidecar| sidecar.peer).collect(),
             master: self.master.0,
@@ -133,16 +141,30 @@ impl<'a> Pods<'a> {
             status_token: None,
             past: self.past.clone(),
             policy: self.policy.clone(),
-        };
-        self.publish(&roster).map_err(cannot("write the roster"))?;
+        });
+        self.publish().map_err(cannot("write the roster"))?;
         (0..self.count())
             .try_for_each(|pod| if self.has_launcher(pod) { Ok(()) } else { self.start_launcher(pod) })
+    }
+
+    /// Tells the sidecars whether a rank is in the debugger.
+    pub fn set_paused(&mut self, is_paused: bool) -> Result<()> {
+        if std::mem::replace(&mut self.policy.is_paused, is_paused) == is_paused {
+            return Ok(());
+        }
+        self.roster.iter_mut().for_each(|roster| roster.policy.is_paused = is_paused);
+        self.publish().map_err(cannot("write the roster"))
+    }
+
+    pub fn debugger_socket(&self) -> PathBuf {
+        self.path("debugger")
     }
 
     pub fn start_launcher(&mut self, pod: usize) -> Result<()> {
         let mut command = self.command("launch", pod)?;
         command.arg("--outcome").arg(self.outcome_path(pod)).arg("--").args(&self.containers.command);
         command.envs(self.local_variables()).envs(&self.containers.env);
+        command.stdout(self.relay.pipe(pod, Stream::Out)?);
         if let Some(folder) = &self.containers.folder {
             command.current_dir(folder);
         }
@@ -195,8 +217,8 @@ impl<'a> Pods<'a> {
     }
 
     /// By rename, so that no sidecar reads half of it.
-    fn publish(&self, roster: &Roster) -> io::Result<()> {
-        fs::write(self.path("roster.new"), serde_json::to_vec(roster)?)?;
+    fn publish(&self) -> io::Result<()> {
+        fs::write(self.path("roster.new"), serde_json::to_vec(&self.roster)?)?;
         fs::rename(self.path("roster.new"), self.path("roster"))
     }
 
@@ -208,10 +230,18 @@ impl<'a> Pods<'a> {
         let bin = self.program.first().and_then(|program| Path::new(program).parent());
         let path = (bin.filter(|bin| bin.with_file_name("pyvenv.cfg").exists()))
             .map(|bin| launch::prepend(bin.as_os_str(), env::var_os("PATH")));
-        [("OMP_NUM_THREADS", threads.map(Into::into)), ("GLOO_SOCKET_IFNAME", interface), ("PATH", path)]
-            .into_iter()
-            .filter_map(|(name, value)| Some((name, value?)))
-            .collect()
+        let hook =
+            env::var_os("PYTHONBREAKPOINT").is_none_or(|hook| hook.is_empty()).then(|| debugger::HOOK.into());
+        [
+            ("OMP_NUM_THREADS", threads.map(Into::into)),
+            ("GLOO_SOCKET_IFNAME", interface),
+            ("PATH", path),
+            ("PYTHONBREAKPOINT", hook),
+            (debugger::VARIABLE, Some(self.debugger_socket().into())),
+        ]
+        .into_iter()
+        .filter_map(|(name, value)| Some((name, value?)))
+        .collect()
     }
 
     fn command(&self, subcommand: &str, pod: usize) -> Result<Command> {
@@ -228,6 +258,7 @@ impl<'a> Pods<'a> {
 
     fn spawn(&mut self, mut command: Command, pod: usize, process: Process) -> Result<()> {
         command.envs(self.gpu_variables.get(pod).into_iter().flatten().cloned());
+        command.stderr(self.relay.pipe(pod, Stream::Err)?);
         let child = command.spawn().map_err(cannot(format_args!("start pod {pod}")))?;
         self.running.insert(family::release(child), (pod, process));
         Ok(())

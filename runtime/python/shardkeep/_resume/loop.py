@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from .._history import table as history
 from .._native import Error
-from .._runtime.job import say
+from .._runtime.job import report_done, say
 from .._session import session
 from . import frames, manual, passes, replay, rng, script, serialize, snapshot, state, stateful
 from .cursor import Cursor, follow_loaders
@@ -326,6 +326,7 @@ def _end_iteration(this: Pass, is_over: bool = False) -> None:
             _note(whole)
     if ends_step:
         loop.stepper = None
+        report_done(passes.share_done(loop.open))
         session.client.end_iteration()
 
 

@@ -1,5 +1,6 @@
 """The open passes, and the marks that record the trainer's state among them."""
 
+import functools
 from collections.abc import MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -41,11 +42,30 @@ class Pass:
     """In its current iteration, and since any pass inside it last did."""
     loop: ForLoop | None = None
 
+    @functools.cached_property
+    def length(self) -> int:
+        """Zero if it is not known."""
+        try:
+            return len(self.cursor.source)  # type: ignore[union-attr, arg-type]
+        except Exception:  # Datasets refuse in many ways.
+            return 0
+
     def position(self) -> Encoded:
         position = (
             self.cursor.position() if self.cursor else Position(session.identity.data_world_size, self.items)
         )
         return encode(vars(position))
+
+
+def share_done(passes: list[Pass]) -> float | None:
+    """How much of the outermost pass is done, at the end of the innermost one's iteration."""
+    done, iteration = 0.0, 1.0
+    for this in passes:
+        if not this.length:
+            return None if this is passes[0] else done
+        iteration /= this.length
+        done += (this.items - 1) * iteration
+    return done + iteration
 
 
 def scopes(passes: list[Pass], has_frames: bool) -> list[Scope]:

@@ -45,6 +45,12 @@ def log(**metrics: SupportsFloat) -> None:
     session.client.log(values)
 
 
+def report_done(share: float | None) -> None:
+    """Says how much of the training is done, from 0 to 1, so that the time left can be shown."""
+    if share is not None and session.has_sidecar and rank() == 0:
+        session.client.report_done(share)
+
+
 def _number(name: str, value: Any) -> float:
     try:
         return float(value.item() if hasattr(value, "item") else value)

@@ -13,6 +13,7 @@ from typing import Any
 import torch.distributed as dist
 
 from .. import _torch
+from .._debugger import is_job_paused
 from .._native import Error
 from .._session import session
 
@@ -115,7 +116,8 @@ def _watch(thread: int) -> None:
         if waiting != meeting:
             meeting, since = waiting, time.monotonic()
         elif meeting and time.monotonic() - since >= patience:
-            _explain_wait(meeting[0], patience)
+            if not is_job_paused():
+                _explain_wait(meeting[0], patience)
             patience *= 2
 
 

@@ -20,7 +20,7 @@ from .._io.save import Streamer, save_with
 from .._native import Error
 from .._optim.optimizer import thaw_model
 from .._resume import loop
-from .._runtime.job import log, say
+from .._runtime.job import log, report_done, say
 from .._session import session
 from . import _arguments
 from ._accelerator import ShardingAccelerator
@@ -145,6 +145,7 @@ class Trainer(transformers.Trainer):
 
     def _next_iteration(self) -> None:
         self._loop().advance()
+        report_done(self.state.global_step / max(self.state.max_steps, 1))
         self._is_restarting = False
 
     def get_batch_samples(

@@ -162,6 +162,7 @@ impl State {
 
     /// Every trainer has exited with success, which is none if the job's settings were never used.
     pub fn trainers_finished(&mut self, config: &Config) {
+        self.status.show_metrics(u64::MAX);
         let setting = match () {
             _ if self.has_model => return self.end_attempt(Cause::Finished),
             _ if config.precision != Dtype::Fp32 => "precision",
@@ -251,6 +252,8 @@ impl State {
         let progress = &mut self.status.progress;
         (progress.generation, progress.step, progress.skipped_steps) = (generation, step, skipped_steps);
         self.has_unsaved = is_in_memory;
+        self.status.show_metrics(step);
+        self.status.early_metrics.clear();
     }
 
     /// A checkpoint has been written, or is being resumed from.
@@ -286,6 +289,7 @@ impl State {
         // The pod's ranks may be a commit apart.
         progress.step = progress.step.max(clock.step);
         progress.skipped_steps = progress.skipped_steps.max(clock.skipped_steps);
+        self.status.show_metrics(self.status.progress.step);
         (self.has_unsaved, self.status.alert) = (true, None);
         if let Phase::Training { pace, .. } = &mut self.phase
             && pace.commit(self.now)
@@ -296,6 +300,9 @@ impl State {
 
     /// Ends an attempt in which nothing has failed, if it must end. The first pod watches the policy and the time.
     pub fn tick(&mut self) {
+        if self.policy.is_paused {
+            self.note_progress();
+        }
         let Phase::Training { peer_copies, ref pace } = self.phase else { return };
         let idle = pace.idle(self.now).as_secs();
         if let Some(slowness) = pace.slowness(self.now).filter(|_| self.status.alert.is_none()) {

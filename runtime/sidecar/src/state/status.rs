@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use shardkeep_core::{Rank, Stats};
-use shardkeep_pod::{MAX_METRIC_NAME_BYTES, MAX_METRICS, Progress};
+use shardkeep_pod::{MAX_METRICS, MILLION, Progress};
 
 /// A shorter wait is not worth a user's attention.
 const NOTABLE_WAIT: Duration = Duration::from_secs(10);
@@ -20,6 +20,8 @@ pub(crate) struct Status {
     /// What holds the job up. It is shown at once, in place of any wait.
     pub alert: Option<String>,
     waiting: BTreeMap<Rank, (Duration, String)>,
+    /// The metrics of steps that have yet to commit, by step and name.
+    pub early_metrics: BTreeMap<(u64, String), f64>,
 }
 
 impl Status {
@@ -40,14 +42,24 @@ impl Status {
         self.waiting.extend(why.map(|why| (rank, (since, why))));
     }
 
-    /// Keeps metrics within the limits that the client enforces with an error.
-    pub fn log(&mut self, metrics: Vec<(String, f64)>) {
+    /// The value is shown once `step` has committed.
+    pub fn log(&mut self, step: u64, name: &str, value: f64) {
+        self.early_metrics.insert((step, name.to_owned()), value);
+        self.show_metrics(self.progress.step);
+    }
+
+    /// Shows what has been logged for the steps up to this one.
+    pub fn show_metrics(&mut self, last_step: u64) {
         let known = &mut self.progress.metrics;
-        for (name, value) in metrics.into_iter().filter(|(name, _)| name.len() <= MAX_METRIC_NAME_BYTES) {
+        for ((_, name), value) in self.early_metrics.extract_if(.., |(step, _), _| *step <= last_step) {
             if known.len() < MAX_METRICS || known.contains_key(&name) {
                 known.insert(name, format_metric(value));
             }
         }
+    }
+
+    pub fn set_done(&mut self, share: f64) {
+        self.progress.millionths_done = Some((share.clamp(0.0, 1.0) * f64::from(MILLION)).round() as u32);
     }
 }
 
