@@ -19,6 +19,9 @@ from shardkeep._compile.backend import uses_cuda_graphs
 from shardkeep._runtime import leases
 
 needs_nested_hooks = pytest.mark.skipif(torch.__version__ < (2, 8), reason="older ones save whole weights")
+needs_traced_llama = pytest.mark.skipif(
+    torch.__version__ < (2, 8), reason="older ones cannot trace transformers"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -71,6 +74,7 @@ def pinned(monkeypatch):
 
 
 @on(TWO)
+@needs_traced_llama
 @pytest.mark.parametrize("reentrant", [None, False, True])
 def test_the_blocks_of_a_llama_share_one_graph(job, reentrant):
     def checkpointed(forward):
@@ -86,11 +90,12 @@ def test_the_blocks_of_a_llama_share_one_graph(job, reentrant):
 
 
 @on(TWO)
+@needs_traced_llama
 def test_a_whole_llama_is_one_graph_for_dynamo(job):
     twins = Twins(llama)
-    forward = only_ours(lambda model, text: model(text), twins, fullgraph=torch.__version__ >= (2, 8))
+    forward = only_ours(lambda model, text: model(text), twins)
     twins.train(lambda model, *_: predict(lambda text: forward(model, text)))
-    assert counters["stats"]["unique_graphs"] == 1 or torch.__version__ < (2, 8)
+    assert counters["stats"]["unique_graphs"] == 1
 
 
 @on(ALONE)
@@ -220,18 +225,25 @@ def test_a_compiled_function_with(job, forward):
     twins.train(lambda model, *_: run(model, batch()).square().mean().backward(), steps=2)
 
 
+def a_decay_of_all_weights(model, x):
+    with torch.no_grad():
+        torch._foreach_mul_(list(model.parameters()), 0.9)
+    return model(x)
+
+
 @on(TWO)
-def test_an_edit_inside_a_graph_reaches_the_sidecars(job):
+@pytest.mark.parametrize("edit", [a_clamp, a_decay_of_all_weights])
+def test_an_edit_inside_a_graph_reaches_the_sidecars(job, edit):
     twins = Twins()
-    run = only_ours(a_clamp, twins)
+    run = only_ours(edit, twins)
     twins.train(lambda model, *_: run(model, batch()).square().mean().backward())
 
 
 @on(TWO)
 def test_batches_of_many_sizes_need_two_graphs(job):
     twins = Twins()
-    twins.model.compile(backend="aot_eager", fullgraph=True)
-    twins.train(lambda model, rank, step: model(batch(2 + step + rank)).sum().backward(), steps=4)
+    run = only_ours(lambda model, x: model(x), twins)
+    twins.train(lambda model, rank, step: run(model, batch(2 + step + rank)).sum().backward(), steps=4)
     assert counters["stats"]["unique_graphs"] == 2
 
 
@@ -275,7 +287,7 @@ def test_a_compiled_backward_refuses_values_that_have_changed(job):
 
 
 @on(BF16)
-@pytest.mark.parametrize("parts", ["whole", "blocks"])
+@pytest.mark.parametrize("parts", ["whole", "blocks", "wrapped", "checkpoints"])
 def test_fp32_inputs_meet_narrow_weights_as_they_do_eagerly(job, parts):
     model = mlp(4)
     shardkeep.shard(model, optimizer := adamw(model))
@@ -283,8 +295,10 @@ def test_fp32_inputs_meet_narrow_weights_as_they_do_eagerly(job, parts):
     expected = model(x)
     # The graph is then made while there are gradients, whose type is not the weights'.
     expected.sum().backward()
-    compile_each([model] if parts == "whole" else model)
-    assert_close(output := model(x), expected, rtol=0, atol=0)
+    compile_each({"whole": [model], "blocks": model}.get(parts, []))
+    wrappers = {"wrapped": model, "checkpoints": lambda x: checkpoints_inside(model, x)}
+    run = torch.compile(wrappers[parts], backend="aot_eager", fullgraph=True) if parts in wrappers else model
+    assert_close(output := run(x), expected, rtol=0, atol=0)
     output.sum().backward()
     optimizer.step()
 

@@ -60,7 +60,9 @@ def scaled_by(kernel):
     def work(model, rank, step):
         x = batch()
         for module in model:
-            x = checkpoint(layer, module, x, use_reentrant=False) if step % 2 else layer(module, x)
+            # With 2.6, the plain twin would lose its hooks in such a checkpoint.
+            is_checkpointed = step % 2 and torch.__version__ >= (2, 7)
+            x = checkpoint(layer, module, x, use_reentrant=False) if is_checkpointed else layer(module, x)
         x.square().mean().backward()
 
     return work
@@ -79,10 +81,11 @@ def test_a_function_takes_a_weight_through(job, kernel):
 
 
 @on(TWO)
+@pytest.mark.skipif(torch.__version__ < (2, 8), reason="older ones come with a Triton that needs setuptools")
 def test_a_triton_kernel_takes_a_weight_in_a_function_and_outside(job, monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     monkeypatch.delitem(sys.modules, "triton")
-    triton = pytest.importorskip("triton")
+    triton = importlib.import_module("triton")
     monkeypatch.setitem(globals(), "tl", tl := importlib.import_module("triton.language"))
 
     @triton.jit

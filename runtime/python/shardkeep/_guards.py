@@ -47,7 +47,8 @@ def _unless_sharded(flatten: Callable[[nn.RNNBase], None]) -> Callable[[nn.RNNBa
 
 
 def _refuse_wrapper(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if isinstance(parent, DistributedDataParallel) and child is not None and _has_sharded(child):
+    # `isinstance` would ask the wrapper of `torch.compile` for a class that it does not have yet.
+    if issubclass(type(parent), DistributedDataParallel) and child is not None and _has_sharded(child):
         raise Error(
             "DistributedDataParallel cannot wrap a sharded model, whose gradients shardkeep averages "
             "already; use the model as shard() returned it"

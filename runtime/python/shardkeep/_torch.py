@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import nn
 from torch._C._distributed_c10d import HashStore as HashStore
 from torch._dynamo import eval_frame, output_graph
-from torch._dynamo.utils import to_fake_tensor
+from torch._dynamo import utils as dynamo_utils
 from torch._dynamo.variables import builder
 from torch._guards import TracingContext, tracing
 from torch._ops import OpOverload as OpOverload
@@ -57,8 +57,9 @@ PATCHED: dict[str, tuple[Any, str]] = {
     "loader_next": (Batches, "__next__"),
     # To have weights traced as plain tensors, and to give them memory when the graph runs.
     "dynamo_value": (builder.VariableBuilder, "_wrap"),
-    "dynamo_proxy": (builder, "wrap_fx_proxy"),
     "dynamo_backend": (output_graph.OutputGraph, "call_user_compiler"),
+    # To let fp32 inputs meet narrowed weights in a graph.
+    "dynamo_node": (dynamo_utils, "run_node"),
     # Only inside `empty_weights`.
     "new_parameter": (nn.Parameter, "__new__"),
     # On GPUs, to see a stream fall behind other ranks; and inside `profile`.
@@ -83,7 +84,7 @@ def patch(name: str, wrap: Callable[[Any], Any]) -> contextlib.ExitStack[Any]:
 _NO_MEMORY = (
     "a sharded parameter and its gradient have no memory of their own; in place of `other.data = p.data`, "
     "write other.data.copy_(p.data), and call a C++ extension from a torch.autograd.Function or inside "
-    "shardkeep.gathered()"
+    "shardkeep.gathered(), as also to_dlpack()"
 )
 
 
@@ -212,8 +213,6 @@ def decompose(op: OpOverload, args: Any, kwargs: Any) -> Any:
 
 
 function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack
-push_function_mode: Callable[[Any], None] = torch.overrides._push_mode
-pop_function_mode: Callable[[], Any] = torch.overrides._pop_mode
 
 # Compilers
 
@@ -254,7 +253,10 @@ def inductor_uses_cuda_graphs(backend: Any) -> bool:
 def as_fakes(inputs: list[Any]) -> list[Any]:
     """The inputs of the graph that a backend is compiling, as tensors with no values."""
     mode: Any = TracingContext.get().fake_mode
-    return [to_fake_tensor(value, mode) if isinstance(value, torch.Tensor) else value for value in inputs]
+    return [
+        dynamo_utils.to_fake_tensor(value, mode) if isinstance(value, torch.Tensor) else value
+        for value in inputs
+    ]
 
 
 def compile_in_parts(

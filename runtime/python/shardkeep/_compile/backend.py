@@ -1,10 +1,13 @@
 """Has Dynamo trace weights as plain tensors, and stands between it and the backend that the script chose."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
+from torch import nn
 from torch.fx import GraphModule, Node
 
 from .. import _torch
@@ -24,16 +27,8 @@ def install() -> None:
         def call(builder: Any, value: Any) -> Any:
             if not _weights_in(value):
                 return wrap(builder, value)
-            with gradients.hidden():
+            with gradients.hidden(), _as_plain(value):
                 return builder.wrap_tensor(value)
-
-        return call
-
-    def trace_plainly(wrap: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if issubclass(kwargs.get("subclass_type") or object, Weight):
-                kwargs["subclass_type"] = None
-            return wrap(*args, **kwargs)
 
         return call
 
@@ -49,8 +44,19 @@ def install() -> None:
         return call
 
     _torch.patch("dynamo_value", trace)
-    _torch.patch("dynamo_proxy", trace_plainly)
     _torch.patch("dynamo_backend", stand_between)
+
+
+@contextlib.contextmanager
+def _as_plain(value: torch.Tensor) -> Iterator[None]:
+    """Dynamo goes by the class. It makes its guards later, from the real one."""
+    kind = type(value)
+    if isinstance(value, Weight):
+        value.__class__ = nn.Parameter if isinstance(value, nn.Parameter) else torch.Tensor  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        value.__class__ = kind
 
 
 def _weights_in(value: Any) -> list[Weight]:
@@ -88,6 +94,10 @@ def _writes_to(weights: dict[Node, list[Stored]], graph: GraphModule) -> bool:
 
     fakes = [fake for node in weights for fake in tensors(node)]
     written = [value for node in graph.graph.nodes for value in tensors(node) if _torch.version(value)]
+    # The `_foreach_` operators do not count their writes to fakes.
+    for node in graph.graph.nodes:
+        if re.fullmatch(r"_foreach_\w+_(\.\w+)?", getattr(node.target, "__name__", "")):
+            written += [value for target in _torch.tree_leaves(node.args[0]) for value in tensors(target)]
     return any(_torch.is_alias_of(value, fake) for value in written for fake in fakes)
 
 

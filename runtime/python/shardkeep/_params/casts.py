@@ -5,11 +5,13 @@ enters a module, but by each function that needs equal types and is given both. 
 the products of two fp32 tensors, which a model computes in fp32 on purpose.
 """
 
+import functools
 from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 import torch
 from torch import nn
+from torch.fx import Node, map_arg
 from torch.overrides import TorchFunctionMode
 
 from .. import _torch
@@ -54,7 +56,7 @@ _FUNCTIONS: dict[_Rule, str] = {
     """,
     _widen_weights: "layer_norm group_norm rms_norm instance_norm",
     _as_target: """
-        __setitem__ index_add_ index_copy_ index_put_ index_reduce_ masked_scatter_ scatter_ scatter_add_
+        __setitem__ setitem index_add_ index_copy_ index_put_ index_reduce_ masked_scatter_ scatter_ scatter_add_
         scatter_reduce_ addmm_ baddbmm_ lerp_
     """,
 }
@@ -67,14 +69,50 @@ class _Casting(TorchFunctionMode):
     def __init__(self, module: nn.Module) -> None:
         self.module = module
 
+    @_torch.not_compiled
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if rule := _RULES.get(getattr(func, "__name__", "")):
-            both = (torch.float32, working_dtype())
-            operands = [x for x in _tensors((args, kwargs)) if x.dtype in both]
-            if len({x.dtype for x in operands}) > 1 and (dtype := rule(operands)):
-                args, kwargs = _cast((args, kwargs), both, dtype)
+        if not torch.compiler.is_compiling() and (
+            dtype := _common_dtype(getattr(func, "__name__", ""), args, kwargs)
+        ):
+            args, kwargs = _cast((args, kwargs), (torch.float32, working_dtype()), dtype)
         return func(*args, **kwargs)
+
+
+def _common_dtype(function: str, args: Any, kwargs: Any) -> torch.dtype | None:
+    if rule := _RULES.get(function):
+        both = (torch.float32, working_dtype())
+        operands = [x for x in _tensors((args, kwargs)) if x.dtype in both]
+        return rule(operands) if len({x.dtype for x in operands}) > 1 else None
+    return None
+
+
+@functools.cache
+def _cast_in_graphs() -> None:
+    """Dynamo cannot switch a mode inside a checkpoint or a branch, so the casts become nodes as it traces."""
+
+    def wrap(run: Callable[..., Any]) -> Callable[..., Any]:
+        def run_node(tracer: Any, node: Node, args: Any, kwargs: Any, *rest: Any) -> Any:
+            if dtype := _common_dtype(str(getattr(node.target, "__name__", node.target)), args, kwargs):
+                both = (torch.float32, working_dtype())
+                cast = functools.partial(_cast_node, node, set(both) - {dtype}, dtype)
+                node.args, node.kwargs = map_arg(node.args, cast), map_arg(node.kwargs, cast)
+                args, kwargs = _cast((args, kwargs), both, dtype)
+            return run(tracer, node, args, kwargs, *rest)
+
+        return run_node
+
+    _torch.patch("dynamo_node", wrap)
+
+
+def _cast_node(user: Node, sources: Container[torch.dtype], dtype: torch.dtype, operand: Node) -> Node:
+    value = operand.meta.get("example_value")
+    if not (isinstance(value, torch.Tensor) and value.dtype in sources):
+        return operand
+    with user.graph.inserting_before(user):
+        cast = user.graph.call_method("to", (operand, dtype))
+    cast.meta = user.meta | {"example_value": value.to(dtype)}
+    return cast
 
 
 def _tensors(values: Iterable[Any]) -> list[torch.Tensor]:
@@ -93,6 +131,7 @@ def _cast(tree: Any, sources: Container[torch.dtype], dtype: torch.dtype) -> Any
 
 def hook_modules(model: nn.Module, narrowed: Container[torch.Tensor]) -> None:
     """Hooks each module with such weights: any may be called alone, as activation checkpointing does."""
+    _cast_in_graphs()
     for module in model.modules():
         is_hooked = any(hook in (_before, _cast_inputs) for hook in _torch.forward_pre_hooks(module))
         if is_hooked or not any(parameter in narrowed for parameter in module.parameters()):
@@ -112,15 +151,28 @@ def _cast_inputs(module: nn.Module, args: Any, kwargs: Any) -> Any:
     return _cast((args, kwargs), [torch.float32], working_dtype())
 
 
-# Dynamo traces these, so their only state is PyTorch's own stack of modes.
+@_torch.not_compiled
 def _before(module: nn.Module, args: Any, kwargs: Any) -> None:
+    if not torch.compiler.is_compiling():
+        _enter(module, args, kwargs)
+
+
+@_torch.not_compiled
+def _after(module: nn.Module, args: Any, output: Any) -> None:
+    if not torch.compiler.is_compiling():
+        _leave(module)
+
+
+@_torch.outside_graphs
+def _enter(module: nn.Module, args: Any, kwargs: Any) -> None:
     if any(x.dtype == torch.float32 for x in _tensors((args, kwargs))):
         owners = [mode.module for mode in _torch.function_modes() if isinstance(mode, _Casting)]
         if not owners or owners[-1] is module:
-            _torch.push_function_mode(_Casting(module))
+            _Casting(module).__enter__()  # type: ignore[no-untyped-call]
 
 
-def _after(module: nn.Module, args: Any, output: Any) -> None:
+@_torch.outside_graphs
+def _leave(module: nn.Module) -> None:
     for mode in _torch.function_modes()[-1:]:
         if isinstance(mode, _Casting) and mode.module is module:
-            _torch.pop_function_mode()
+            mode.__exit__(None, None, None)  # type: ignore[no-untyped-call]
