@@ -225,14 +225,14 @@ def test_a_compiled_function_with(job, forward):
     twins.train(lambda model, *_: run(model, batch()).square().mean().backward(), steps=2)
 
 
-def a_decay_of_all_weights(model, x):
+def a_clamp_of_all_weights(model, x):
     with torch.no_grad():
-        torch._foreach_mul_(list(model.parameters()), 0.9)
+        torch._foreach_clamp_max_(list(model.parameters()), 0.1)
     return model(x)
 
 
 @on(TWO)
-@pytest.mark.parametrize("edit", [a_clamp, a_decay_of_all_weights])
+@pytest.mark.parametrize("edit", [a_clamp, a_clamp_of_all_weights])
 def test_an_edit_inside_a_graph_reaches_the_sidecars(job, edit):
     twins = Twins()
     run = only_ours(edit, twins)
@@ -284,6 +284,15 @@ def test_a_compiled_backward_refuses_values_that_have_changed(job):
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             loss.backward()
     twins.optimizer.zero_grad()
+
+
+@on(ALONE)
+def test_compiled_autograd_is_refused_by_name(job):
+    with (
+        torch._dynamo.config.patch(compiled_autograd=True),
+        pytest.raises(shardkeep.Error, match="compiled autograd"),
+    ):
+        torch.compile(regress, backend="aot_eager")(Twins(lambda: mlp(1)).model)
 
 
 @on(BF16)

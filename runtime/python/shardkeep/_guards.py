@@ -46,15 +46,16 @@ def _unless_sharded(flatten: Callable[[nn.RNNBase], None]) -> Callable[[nn.RNNBa
     return flatten_parameters
 
 
+@_torch.not_compiled
 def _refuse_wrapper(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    # `isinstance` would ask the wrapper of `torch.compile` for a class that it does not have yet.
-    if issubclass(type(parent), DistributedDataParallel) and child is not None and _has_sharded(child):
+    if isinstance(parent, DistributedDataParallel) and child is not None and _has_sharded(child):
         raise Error(
             "DistributedDataParallel cannot wrap a sharded model, whose gradients shardkeep averages "
             "already; use the model as shard() returned it"
         )
 
 
+@_torch.not_compiled
 def _refuse_replacement(module: nn.Module, name: str, new: Any) -> None:
     old = _torch.own_parameters(module).get(name)
     if not isinstance(old, ShardedParameter) or isinstance(new, ShardedParameter):

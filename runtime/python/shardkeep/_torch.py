@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch._C._distributed_c10d import HashStore as HashStore
-from torch._dynamo import eval_frame, output_graph
+from torch._dynamo import compiled_autograd, eval_frame, output_graph
 from torch._dynamo import utils as dynamo_utils
 from torch._dynamo.variables import builder
 from torch._guards import TracingContext, tracing
@@ -331,6 +331,10 @@ def saved_tensor_hooks() -> tuple[Any, Any] | None:
 
 def is_in_backward() -> bool:
     return backward_id() != -1
+
+
+def is_in_compiled_autograd() -> bool:
+    return compiled_autograd.in_compiled_autograd_region
 
 
 def after_backward(callback: Callable[[], Any]) -> None:

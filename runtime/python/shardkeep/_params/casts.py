@@ -72,9 +72,8 @@ class _Casting(TorchFunctionMode):
     @_torch.not_compiled
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not torch.compiler.is_compiling() and (
-            dtype := _common_dtype(getattr(func, "__name__", ""), args, kwargs)
-        ):
+        name = "" if torch.compiler.is_compiling() else getattr(func, "__name__", "")
+        if dtype := _common_dtype(name, args, kwargs):
             args, kwargs = _cast((args, kwargs), (torch.float32, working_dtype()), dtype)
         return func(*args, **kwargs)
 

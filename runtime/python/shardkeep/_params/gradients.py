@@ -223,7 +223,10 @@ def hidden() -> Iterator[None]:
         backwards.hidden_from = before
 
 
+@_torch.outside_graphs
 def _refuse_in_backward(name: str) -> None:
+    if _torch.is_in_compiled_autograd():
+        raise Error(f"compiled autograd cannot sum the gradient of {name}, which is sharded; turn it off")
     if _torch.is_in_backward():
         raise Error(
             f"the gradient of {name} is summed over the ranks only when backward() has ended; use .grad "
