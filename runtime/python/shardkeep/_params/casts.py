@@ -56,8 +56,8 @@ _FUNCTIONS: dict[_Rule, str] = {
     """,
     _widen_weights: "layer_norm group_norm rms_norm instance_norm",
     _as_target: """
-        __setitem__ setitem index_add_ index_copy_ index_put_ index_reduce_ masked_scatter_ scatter_ scatter_add_
-        scatter_reduce_ addmm_ baddbmm_ lerp_
+        __setitem__ setitem index_add_ index_copy_ index_put_ index_reduce_ masked_scatter_ scatter_
+        scatter_add_ scatter_reduce_ addmm_ baddbmm_ lerp_
     """,
 }
 _RULES = {name: rule for rule, names in _FUNCTIONS.items() for name in names.split()}
