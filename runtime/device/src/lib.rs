@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-pub use reservation::{Reservation, reserve};
+pub use reservation::Reservation;
 use serde::{Deserialize, Serialize};
 use shardkeep_core::{Dtype, Update};
 

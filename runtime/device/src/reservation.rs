@@ -2,8 +2,6 @@
 
 use std::io;
 
-use crate::{cpu, cuda};
-
 /// One range of addresses, on the host or on a GPU.
 pub trait Reservation: Send {
     /// The first of them. It is aligned to a page.
@@ -14,12 +12,4 @@ pub trait Reservation: Send {
 
     /// Frees that memory. No work may be using it.
     fn decommit(&mut self) -> io::Result<()>;
-}
-
-/// Reserves addresses for so many bytes.
-pub fn reserve(bytes: usize, gpu: Option<cuda::Context>) -> io::Result<Box<dyn Reservation>> {
-    Ok(match gpu {
-        Some(context) => Box::new(cuda::Addresses::new(context, bytes)?),
-        None => Box::new(cpu::Addresses::new(bytes)?),
-    })
 }

@@ -1,9 +1,10 @@
 //! Fixed addresses for the weights whose address a script takes.
 
+use std::io;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use pyo3::prelude::*;
-use shardkeep_device::cuda::Context;
+use shardkeep_device::{cpu, cuda};
 
 use crate::raise;
 
@@ -15,9 +16,7 @@ pub(crate) struct Reservation(Mutex<Box<dyn shardkeep_device::Reservation>>);
 impl Reservation {
     #[new]
     fn new(bytes: usize, gpu: Option<usize>) -> PyResult<Self> {
-        let reserved =
-            gpu.map(Context::open).transpose().and_then(|gpu| shardkeep_device::reserve(bytes, gpu));
-        Ok(Self(Mutex::new(reserved.map_err(|error| raise(error.into()))?)))
+        Ok(Self(Mutex::new(reserve(bytes, gpu).map_err(|error| raise(error.into()))?)))
     }
 
     #[getter]
@@ -38,4 +37,11 @@ impl Reservation {
     fn lock(&self) -> MutexGuard<'_, Box<dyn shardkeep_device::Reservation>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+fn reserve(bytes: usize, gpu: Option<usize>) -> io::Result<Box<dyn shardkeep_device::Reservation>> {
+    Ok(match gpu {
+        Some(gpu) => Box::new(cuda::Addresses::new(cuda::Context::open(gpu)?, bytes)?),
+        None => Box::new(cpu::Addresses::new(bytes)?),
+    })
 }

@@ -133,9 +133,10 @@ impl<const MUTABLE: bool> Drop for Loan<'_, MUTABLE> {
 
 /// A [`Reservation`] on the host. Rust never reads or writes it.
 #[derive(Debug)]
-pub(crate) struct Addresses(MmapRaw);
+pub struct Addresses(MmapRaw);
 
 impl Addresses {
+    /// For so many bytes, with no memory behind them.
     pub fn new(bytes: usize) -> io::Result<Self> {
         let mut addresses = Self(MmapOptions::new().len(bytes.max(1)).map_anon()?.into());
         addresses.decommit().map(|()| addresses)

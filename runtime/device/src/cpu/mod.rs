@@ -10,8 +10,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use bytemuck::Pod;
-pub(crate) use memory::Addresses;
-pub use memory::{Loan, Memory, PinTable};
+pub use memory::{Addresses, Loan, Memory, PinTable};
 use shardkeep_core::{Dtype, Rows, Rule, Update};
 pub use simd::Simd;
 

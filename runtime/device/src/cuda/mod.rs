@@ -16,7 +16,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use driver::{Context, Uuid, find, uuid};
 pub use memory::{Export, Importer, Memory, Vram};
-pub(crate) use pages::Addresses;
+pub use pages::Addresses;
 use shardkeep_core::{IoPool, Update, Use};
 pub use stream::{Event, Stream, StreamHandle};
 

@@ -15,7 +15,7 @@ const DESCRIPTOR: CUmemAllocationHandleType =
 
 /// Reserved addresses. No work may be using them when they are dropped.
 #[derive(Debug)]
-pub(crate) struct Addresses {
+pub struct Addresses {
     context: Context,
     start: u64,
     bytes: usize,
@@ -24,6 +24,7 @@ pub(crate) struct Addresses {
 }
 
 impl Addresses {
+    /// For so many bytes, with no memory behind them.
     pub fn new(context: Context, bytes: usize) -> io::Result<Self> {
         let (mut start, bytes) = (0, in_whole_pages(context, bytes)?);
         // SAFETY: it writes to a local.

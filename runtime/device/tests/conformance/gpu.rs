@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use shardkeep_core::{Dtype, Update};
 use shardkeep_device::cpu::Cpu;
-use shardkeep_device::cuda::{self, Context, Importer, Memory, Vram};
-use shardkeep_device::{Array, Device, Rights};
+use shardkeep_device::cuda::{self, Addresses, Context, Importer, Memory, Vram};
+use shardkeep_device::{Array, Device, Reservation, Rights};
 
 use crate::arrays::{DTYPES, Probe, noise};
 use crate::{cuda, host_like, optimizers};
@@ -152,14 +152,14 @@ fn a_gpu_is_found_by_its_uuid() {
 fn a_reservation_takes_memory_only_while_it_is_committed_and_keeps_its_address() {
     let context = cuda().context();
     let huge = 2 * context.free_bytes().unwrap();
-    let mut too_large = shardkeep_device::reserve(huge, Some(context)).unwrap();
+    let mut too_large = Addresses::new(context, huge).unwrap();
     assert!(too_large.commit().is_err());
-    let mut reservation = shardkeep_device::reserve(100, Some(context)).unwrap();
+    let mut reservation = Addresses::new(context, 100).unwrap();
     let address = reservation.address();
     for _ in 0..2 {
         reservation.commit().unwrap();
         reservation.decommit().unwrap();
-        assert_ne!(shardkeep_device::reserve(100, Some(context)).unwrap().address(), address);
+        assert_ne!(Addresses::new(context, 100).unwrap().address(), address);
     }
     assert_eq!(reservation.address(), address);
 }
