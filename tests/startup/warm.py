@@ -22,13 +22,16 @@ variables = {}
 
 
 @contextlib.contextmanager
-def servers():
+def servers(count=SERVERS, imports=()):
     with tempfile.TemporaryDirectory(prefix="warm-") as folder, contextlib.ExitStack() as stack:
-        for index in range(SERVERS):
+        for index in range(count):
             with socket.create_server(f"{folder}/{index}", family=socket.AF_UNIX) as listener:
-                argv, env = [sys.executable, "-c", "import warm; warm.serve()"], {"OMP_NUM_THREADS": "1"}
+                argv = [sys.executable, "-c", "import warm; warm.serve()", *imports]
+                env = {"OMP_NUM_THREADS": "1"}
                 server = stack.enter_context(subprocess.Popen(argv, stdin=listener, env=os.environ | env))
             stack.callback(server.kill)
+        stack.callback(variables.update, dict(variables))
+        stack.callback(variables.clear)
         variables[VARIABLE] = folder
         yield
 
@@ -36,7 +39,7 @@ def servers():
 def stand_in():
     folder = os.environ.pop(VARIABLE)
     with socket.socket(socket.AF_UNIX) as server:
-        server.connect(f"{folder}/{int(os.environ['RANK']) % SERVERS}")
+        server.connect(f"{folder}/{int(os.environ['RANK']) % len(os.listdir(folder))}")
         socket.send_fds(server, [b"."], [0, 1, 2])
         server.sendall(json.dumps([os.getcwd(), dict(os.environ), sys.orig_argv[1:]]).encode() + b"\n")
         code = int(server.recv(8) or 1)
@@ -55,6 +58,8 @@ def serve():
 
     from shardkeep._runtime.standby import _run
 
+    for name in sys.argv[1:]:
+        __import__(name)
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with socket.socket(fileno=os.dup(0)) as listener:

@@ -215,7 +215,6 @@ def test_bf16_learns_what_fp32_does(job, folder):
         ("parallelism_config", {"tp_size": 2}),
         ("bf16_full_eval", True),
         ("fp16_full_eval", True),
-        ("use_liger_kernel", True),
         ("save_on_each_node", True),
         ("enable_jit_checkpoint", True),
         ("ignore_data_skip", True),

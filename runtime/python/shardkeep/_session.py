@@ -61,6 +61,8 @@ class Session:
         """Whether it has written to the job's state since the last step outside all passes."""
         self.before_read: Callable[[], None] | None = None
         """Is called before a whole copy of sharded values is handed out."""
+        self.put_aside: Callable[[Any], Any] | None = None
+        """While a `state_dict()` is made only to be written, is given each copy and says what to hand out."""
         self._parts: dict[type, Any] = {}
 
     def __getitem__(self, kind: type[T]) -> T:

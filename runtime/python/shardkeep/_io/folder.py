@@ -97,7 +97,11 @@ class Writer(abc.ABC):
         return {}
 
     def _write_wrapper(self, model: nn.Module, folder: Path) -> None:
-        """The wrapper writes its own files. The models that it asks to save themselves are still streamed."""
+        with self.writing_parts(model):
+            self.call_library(model, folder)
+
+    def writing_parts(self, model: nn.Module) -> contextlib.AbstractContextManager[None]:
+        """While a wrapper writes its own files, the models that it asks to save themselves are streamed."""
 
         def save_part(part: Any, save_directory: str, *args: Any, **options: Any) -> None:
             if args or options not in ({}, {"safe_serialization": True}):
@@ -105,8 +109,7 @@ class Writer(abc.ABC):
             else:
                 self.write(part, Path(save_directory))
 
-        with shadowing("save_pretrained", list(_parts(model)), save_part):
-            self.call_library(model, folder)
+        return shadowing("save_pretrained", list(_parts(model)), save_part)
 
 
 def is_peft(model: nn.Module) -> bool:

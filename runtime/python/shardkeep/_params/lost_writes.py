@@ -48,6 +48,9 @@ class _Copies:
 
 def watched(value: torch.Tensor, stored: Stored, moment: Moment | None = None) -> torch.Tensor:
     """A tensor on the memory of `value`, which is checked for changes until its last alias goes."""
+    if session.put_aside:
+        aside: torch.Tensor = session.put_aside(value)
+        return aside
     memory, source = _memory_of(value), (stored.id, stored.name, moment)
     copy = torch.frombuffer(memory, dtype=value.dtype).as_strided(value.shape, value.stride()).detach()
     weakref.finalize(memory, _drop, source, value.data_ptr())

@@ -78,8 +78,11 @@ class Cursor(Iterator[T]):
     def open(self) -> Iterator[T]:
         if self._iterator is None:
             self.note_start()
-            self._iterator = iter(self.source)  # type: ignore[arg-type]
+            self._iterator = self._iterate()
         return self._iterator
+
+    def _iterate(self) -> Iterator[T]:
+        return iter(self.source)  # type: ignore[arg-type]
 
     def close(self) -> None:
         """Lets the loader's workers end."""
@@ -178,7 +181,7 @@ class Cursor(Iterator[T]):
         self._begin_again(saved)
         self.stateful.load_state_dict(decode(saved.state))
         self._recent_states.append((saved.state_items, saved.state))
-        self._iterator, self.items = iter(self.source), saved.state_items  # type: ignore[arg-type]
+        self._iterator, self.items = self._iterate(), saved.state_items
         problem = self._skip(saved, saved.items, what, checks_last=True)
         if not problem or script.is_transient(self.source):
             return True

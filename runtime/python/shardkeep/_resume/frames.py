@@ -111,6 +111,7 @@ class ForLoop:
     """Its id, since the frame itself would keep the function's variables alive."""
     code: CodeType
     statement: bytecode.For
+    module: str
 
     def is_running(self) -> bool:
         return any(
@@ -124,8 +125,12 @@ def asking_loop() -> ForLoop | None:
     for frame in _takers():
         for statement in bytecode.loops(frame.f_code):
             if frame.f_lasti in statement.waiting:
-                return ForLoop(id(frame), frame.f_code, statement)
+                return ForLoop(id(frame), frame.f_code, statement, frame.f_globals.get("__name__", ""))
     return None
+
+
+def is_called_by(module: str) -> bool:
+    return any(frame.f_globals.get("__name__") == module for frame in _stack())
 
 
 def is_break() -> bool:
@@ -141,7 +146,8 @@ def counters() -> tuple[list[Any], list[Any]]:
     # A `zip` keeps its iterators in a tuple.
     tuples = [holder for holder in holders if type(holder) is tuple]
     holders += [holder for holder in gc.get_referrers(*tuples) if type(holder) is zip]
-    return [holder for holder in holders if type(holder) in (enumerate, itertools.islice, zip)], running
+    kinds = (enumerate, itertools.cycle, itertools.islice, zip)
+    return [holder for holder in holders if type(holder) in kinds], running
 
 
 def index_of(counter: Any) -> int | None:

@@ -74,6 +74,9 @@ _DATA_ATTRIBUTES = (
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 _BATCH_NORMS = (BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm)
 
+STATE_ATTRIBUTES: dict[type, tuple[str, ...]] = {}
+"""Libraries' classes whose state is some of their attributes. An integration adds to it as it is imported."""
+
 # A module's state has these beside its attributes.
 TRAINS, EXTRA_STATE, HOOKS = ".requires_grad", "get_extra_state()", "forward hooks"
 
@@ -120,6 +123,7 @@ def _kind_of_type(kind: type, own: bool) -> Kind:
         ((Cursor, _torch.Batches), Kind.CURSOR),
         (rng.generator_types(), Kind.STATEFUL),
         ((*_PLAIN_OBJECTS, type, types.FunctionType, types.MethodType, functools.partial), Kind.OBJECT),
+        (tuple(STATE_ATTRIBUTES), Kind.OBJECT),
     ]
     for base, found in bases:
         if issubclass(kind, base):
@@ -186,6 +190,9 @@ def attributes(value: Any) -> dict[str, Any]:
             if not isinstance(part, _torch.Wrapper)
         }
     found = dict(getattr(value, "__dict__", {}))
+    for base, names in STATE_ATTRIBUTES.items():
+        if issubclass(kind, base) and not is_own(kind):
+            return {name: found[name] for name in names if name in found}
     for name in slots:
         found |= {name: getattr(value, name)} if hasattr(value, name) else {}
     if issubclass(kind, _DATA) and not is_plain_class(kind):

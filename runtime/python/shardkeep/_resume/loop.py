@@ -2,8 +2,12 @@
 
 A pass that begins in an iteration of another is its child. A restart knows a pass by its path: its number
 among its siblings, after those of its parents. Skipping an iteration thus changes no other pass's path.
+
+A loop over a framework's prepared loader is on trial at first, and becomes a pass only when it steps. So a
+restart skips the loops that trained, and runs evaluations again.
 """
 
+import functools
 import json
 import os
 import sys
@@ -11,6 +15,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, MutableMapp
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -23,8 +28,9 @@ from .cursor import Cursor, follow_loaders
 from .lost import stop
 from .nodes import Heap
 from .notes import Mark, Note, Place, Signs
-from .passes import Pass
+from .passes import Pass, Trial
 from .serialize import Encoded
+from .tally import Tally, has
 
 T = TypeVar("T")
 
@@ -39,6 +45,10 @@ class _Loop:
     """The innermost last."""
     children: int = 0
     """The passes that have begun with no parent."""
+    tally: Tally = field(default_factory=Tally)
+    """Of the loops that have no parent."""
+    on_trial: list[Pass] = field(default_factory=list)
+    """The innermost last."""
     items: int = 0
     """How many all passes have yielded."""
     closed: Pass | None = None
@@ -48,7 +58,7 @@ class _Loop:
     places: list[Place] = field(default_factory=list)
     """Of the passes that were open at the latest start of a pass or end of an iteration."""
     has_frames: bool = False
-    """Whether the innermost of them was the script's own."""
+    """That of the innermost of them."""
     steps: int = 0
     """The calls of `optimizer.step()` since."""
     stepper: Pass | None = None
@@ -86,14 +96,40 @@ def resumable(iterable: Iterable[T], **named: Any) -> Iterator[T]:
     return _Items(Pass(named, Cursor(iterable), called_at=session[_Loop].items))
 
 
+def prepared(loader: Iterable[T], plain: Callable[[], Iterator[T]], roots: dict[str, Any]) -> Iterator[T]:
+    """What `iter(loader)` gives if a loop over it is to resume. `plain` gives the loader's own iterator."""
+    loop, asking = session[_Loop], frames.asking_loop()
+    may_train = session.has_sidecar and session.optimizers and torch.is_grad_enabled()
+    # A cursor keeps the place itself. With `next`, the script has a loop of its own, which starts again.
+    if not (may_train and asking and script.is_script(asking.module)) or frames.is_called_by(
+        Cursor.__module__
+    ):
+        yield from plain()
+        return
+    parent = _parent()
+    key, this = parent.tally.count(loader), Pass({}, Cursor(loader), roots, called_at=loop.items)
+    if not (resumed := replay.current()):
+        this.trial = Trial(_start(this, [*loop.open, this], True), parent.tally.with_trained(key))
+    elif has(resumed.trained_within([one.number for one in loop.open]), key):
+        parent.tally = parent.tally.with_trained(key)
+    else:
+        _take_baseline([*loop.open, this], True)
+        yield from plain()
+        return
+    yield from _Items(this)
+
+
 class Iterations:
     """A pass for an integration, which reads its own data and says when each iteration begins.
 
-    It looks at no frames. It keeps the `named` objects, the sharded models, and what `roots` reach.
+    It keeps the `named` objects, the sharded models, and what `roots` reach. `has_frames` is for a script
+    that calls `step()` itself, and so has variables that live across it.
     """
 
-    def __init__(self, named: dict[str, Any], roots: MutableMapping[str, Any]) -> None:
-        self._pass = Pass(named, None, roots, called_at=session[_Loop].items)
+    def __init__(
+        self, named: dict[str, Any], roots: MutableMapping[str, Any], has_frames: bool = False
+    ) -> None:
+        self._pass = Pass(named, None, roots, has_frames, called_at=session[_Loop].items)
         self._has_begun = False
 
     def advance(self) -> None:
@@ -161,7 +197,9 @@ class _Items(Iterator[T]):
 def _iterations(this: Pass) -> Generator[Any, None, None]:
     loop = session[_Loop]
     try:
-        has_items = _begin(this)
+        if this.trial:
+            loop.on_trial.append(this)
+        has_items = bool(this.trial) or _begin(this)
         if has_items:
             _check_counters(this)
         while has_items:
@@ -173,15 +211,20 @@ def _iterations(this: Pass) -> Generator[Any, None, None]:
             _count(this)
             yield item
             del item
+            if this.trial:
+                continue
             if this not in loop.open:
                 _reopen(this)
             _end_iteration(this)
-        _close(this)
+        if not this.trial:
+            _close(this)
     except GeneratorExit:
         if this in loop.open and this.children and not this.loop:
             _warn("a pass was left unfinished after another had begun; take its items with `for`")
         raise
     finally:
+        if this in loop.on_trial:
+            loop.on_trial.remove(this)
         if this in loop.open and not sys.is_finalizing():
             _close(this, is_abandoned=True)
         if this.cursor:
@@ -202,24 +245,36 @@ def _fetch(this: Pass) -> Any:
     return item
 
 
-def _begin(this: Pass) -> bool:
-    """Returns False if the pass had ended before the restart."""
+def _parent() -> Pass | _Loop:
     loop = session[_Loop]
     # Something has kept the generator of these alive past their `break`.
     while loop.open and (statement := loop.open[-1].loop) and not statement.is_running():
         loop.open.pop()
+    return loop.open[-1] if loop.open else loop
+
+
+def _open(this: Pass) -> Callable[[Place], Place]:
+    """The result adds to a place what the passes before this one have left."""
+    loop, parent = session[_Loop], _parent()
     if loop.open and loop.open[-1].yielded_at > this.called_at:
         raise _interleaved()
-    parent = loop.open[-1] if loop.open else loop
     this.number, parent.children = parent.children, parent.children + 1
-    lead_in, loop.lead_in, loop.closed, loop.has_frames = loop.lead_in, None, None, this.cursor is not None
+    lead_in, loop.lead_in, loop.closed, loop.has_frames = loop.lead_in, None, None, this.has_frames
     loop.open.append(this)
+    # A loop on trial around this one is then like a loop over epochs.
+    loop.on_trial.clear()
+    if session.has_sidecar:
+        state.note_first_settings()
+    return functools.partial(replace, number=this.number, lead_in=lead_in, trained=parent.tally.trained)
+
+
+def _begin(this: Pass) -> bool:
+    """Returns False if the pass had ended before the restart."""
+    loop, placed = session[_Loop], _open(this)
     if not session.has_sidecar:
         return True
-    state.note_first_settings()
     if resumed := replay.current():
-        if session[Heap].baseline is None:
-            snapshot.take(passes.scopes(loop.open, loop.has_frames), snapshot.Moment())
+        _take_baseline(loop.open, loop.has_frames)
         loop.signs = resumed.note.signs
         has_items = replay.begin(resumed, loop.open, loop.has_frames)
         if this.place:
@@ -227,16 +282,39 @@ def _begin(this: Pass) -> bool:
         for outer in loop.open[:-1] if this.items else ():
             outer.has_stepped = False
         return has_items
-    mark = passes.take_mark(loop.open, loop.has_frames, snapshot.Moment())
-    start, this.began = mark.encode_light(mark.encode()), session[Heap].tick
-    counters = passes.counters(loop.open, loop.has_frames)
-    _set_place(this, Place(this.number, lead_in, start, start, this.position(), counters=counters))
+    _set_place(this, placed(_start(this, loop.open, False)))
     return True
+
+
+def _take_baseline(open_: list[Pass], has_frames: bool) -> None:
+    if session[Heap].baseline is None:
+        snapshot.take(passes.scopes(open_, has_frames), snapshot.Moment())
+
+
+def _start(this: Pass, open_: list[Pass], is_on_trial: bool) -> Place:
+    mark = passes.take_mark(open_, this.has_frames, snapshot.Moment())
+    # The mark may never be used, and the next one must then know.
+    session.has_read_weights = is_on_trial and mark.has_read_weights
+    start, this.began = mark.encode_light(mark.encode()), session[Heap].tick
+    return Place(0, None, start, start, this.position(), counters=passes.counters(open_, this.has_frames))
+
+
+def _end_trials() -> None:
+    """At a step, the innermost loop on trial becomes a pass. Of loaders in one `for`, the first does."""
+    running = [one for one in session[_Loop].on_trial if one.loop and one.loop.is_running()]
+    session[_Loop].on_trial.clear()
+    this = next((one for one in running if one.loop == running[-1].loop), None)
+    if this and (trial := this.trial):
+        _parent().tally, this.trial, this.items = trial.tally, None, this.items - 1
+        _set_place(this, _open(this)(trial.start))
+        _count(this)
+        if trial.warning:
+            _warn(trial.warning)
 
 
 def _set_place(this: Pass, place: Place) -> None:
     loop = session[_Loop]
-    this.place, loop.steps, loop.has_frames = place, 0, this.cursor is not None
+    this.place, loop.steps, loop.has_frames = place, 0, this.has_frames
     loop.places = [replace(one.place, is_outer=one.is_outer) for one in loop.open if one.place]
 
 
@@ -245,7 +323,8 @@ def _check_counters(this: Pass) -> None:
     loop, asking = session[_Loop], frames.asking_loop()
     key = asking and (asking.code, asking.statement)
     # The search takes a tenth of a second, so a warning is worth it only where it is likely.
-    is_likely = asking and (asking.statement.is_comprehension or {"islice", "zip"} & {*asking.code.co_names})
+    counting = {"cycle", "islice", "zip"}
+    is_likely = asking and (asking.statement.is_comprehension or counting & {*asking.code.co_names})
     if not session.has_sidecar or not (this.items or (is_likely and key not in loop.checked)):
         return
     loop.checked.add(key)
@@ -262,13 +341,20 @@ def _check_counters(this: Pass) -> None:
         advice = "use a plain `for`, with all else inside the call, as in resumable(islice(loader, 100))"
         if this.items:
             stop(f"{why}; {advice}")
-        _warn(f"a restart within this pass fails, because {why}; {advice}")
+        warning = f"a restart within this pass fails, because {why}; {advice}"
+        if this.trial:
+            this.trial.warning = warning
+        else:
+            _warn(warning)
 
 
 def _count(this: Pass) -> None:
     loop = session[_Loop]
+    this.items += 1
+    if this.trial:
+        return
     loop.items += 1
-    this.items, this.children, this.yielded_at, this.has_stepped = this.items + 1, 0, loop.items, False
+    this.children, this.tally, this.yielded_at, this.has_stepped = 0, Tally(), loop.items, False
     loop.closed = loop.lead_in = None
     loop.stepped.clear()
 
@@ -298,7 +384,7 @@ def _close(this: Pass, is_abandoned: bool = False) -> None:
         return
     if not (resumed := replay.current()):
         moment = snapshot.Moment(skipped_since=this.began, pass_began=this.began)
-        mark = passes.take_mark(loop.open, this.cursor is not None, moment)
+        mark = passes.take_mark(loop.open, this.has_frames, moment)
         loop.lead_in = mark.encode_light(mark.encode())
     elif this.place is None:
         replay.after_skipped(resumed, this, loop.open)
@@ -314,7 +400,7 @@ def _end_iteration(this: Pass, is_over: bool = False) -> None:
         return
     if session.has_sidecar and this.place:
         moment = snapshot.Moment(skipped_since=this.began, pass_began=this.began)
-        mark = passes.take_mark(loop.open, this.cursor is not None, moment)
+        mark = passes.take_mark(loop.open, this.has_frames, moment)
         if ends_step:
             mark.pushes, mark.unused_gradients = history.pushes(), passes.unused_gradients()
         whole = mark.encode()
@@ -337,6 +423,7 @@ def begin_step(optimizer: Optimizer) -> bool | None:
     optimizer comes round again.
     """
     loop, number = session[_Loop], session.optimizers[optimizer]
+    _end_trials()
     if loop.open:
         is_first = not loop.open[-1].has_stepped
         for this in loop.open:

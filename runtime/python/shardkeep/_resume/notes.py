@@ -77,6 +77,8 @@ class Place:
     """Why a restart cannot go on from here."""
     counters: dict[str, dict[str, int]] = field(default_factory=dict)
     """By scope, the script's own at the start of a pass that has no parent."""
+    trained: list[list[int]] = field(default_factory=list)
+    """`Tally.trained` of its parent."""
 
 
 @dataclass

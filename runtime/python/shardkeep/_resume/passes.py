@@ -15,23 +15,28 @@ from .frames import ForLoop, Scope
 from .notes import Mark, Place
 from .restore import Restore, sharded_parameters
 from .serialize import Encoded, encode
+from .tally import Tally
 
 
 @dataclass(eq=False)
 class Pass:
-    """One call of `resumable`, or one loop of an integration."""
+    """One call of `resumable`, one loop over a prepared loader, or one loop of an integration."""
 
     named: dict[str, Any]
     cursor: Cursor[Any] | None
     """An integration reads its own data, and has none."""
     roots: MutableMapping[str, Any] = field(default_factory=dict)
-    """What an integration wants searched for state, in place of the script's frames."""
+    """What an integration wants searched for state."""
+    has_frames: bool = True
+    """Whether the script's frames are searched too."""
     called_at: int = 0
     """How many items all passes had yielded by then."""
     yielded_at: int = 0
     number: int = 0
     children: int = 0
     """The passes that have begun in its current iteration."""
+    tally: Tally = field(default_factory=Tally)
+    """Of its current iteration."""
     items: int = 0
     """How many it has yielded, the current one included."""
     began: int = 0
@@ -41,6 +46,8 @@ class Pass:
     has_stepped: bool = False
     """In its current iteration, and since any pass inside it last did."""
     loop: ForLoop | None = None
+    trial: "Trial | None" = None
+    """It has one until its first step, if it may turn out to be an evaluation."""
 
     @functools.cached_property
     def length(self) -> int:
@@ -66,6 +73,16 @@ def share_done(passes: list[Pass]) -> float | None:
         iteration /= this.length
         done += (this.items - 1) * iteration
     return done + iteration
+
+
+@dataclass
+class Trial:
+    """What a loop over a prepared loader needs in order to become a pass after it has begun."""
+
+    start: Place
+    tally: Tally
+    """Its parent's, as a restart will have it: with this loop trained, and none of those inside it."""
+    warning: str | None = None
 
 
 def scopes(passes: list[Pass], has_frames: bool) -> list[Scope]:

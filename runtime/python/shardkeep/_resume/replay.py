@@ -49,8 +49,13 @@ class Replay:
         return [place.number for place in self.note.places]
 
     def place_at(self, path: list[int]) -> Place | None:
-        is_open = self.steps_left is None and path == self.path[: len(path)]
+        is_open = self.steps_left is None and path and path == self.path[: len(path)]
         return self.note.places[len(path) - 1] if is_open else None
+
+    def trained_within(self, parent: list[int]) -> list[list[int]]:
+        """`Tally.trained` of the pass with that path, in the iteration that the job had reached."""
+        place = self.place_at([*parent, *self.path[len(parent) :][:1]])
+        return place.trained if place and len(self.path) > len(parent) else []
 
 
 @functools.cache
@@ -206,7 +211,7 @@ def after_skipped(replay: Replay, this: Pass, open_: list[Pass]) -> None:
     """The script goes on after a pass that had ended before the restart."""
     place = replay.place_at([*(parent.number for parent in open_), this.number + 1])
     if place and place.lead_in:
-        return _put_back(replay, Mark.decode(place.lead_in), open_, this.cursor is not None)
+        return _put_back(replay, Mark.decode(place.lead_in), open_, this.has_frames)
     replay.has_guessed = True
     replay.collectors |= _collectors()
     if loop := this.cursor and frames.asking_loop():

@@ -36,13 +36,18 @@ def list_imports() -> None:
         imports = {
             "arguments": arguments,
             "standby": [sys.executable, *arguments[:start], "-c", serve, path, *arguments[start:]],
-            "modules": [name for name in list(sys.modules) if name.partition(".")[0] in _PACKAGES],
+            "modules": [name for name in list(sys.modules) if _is_harmless(name)],
             "path": sys.path,
             # Libraries read variables as they are imported, and scripts set some before that.
             "variables": {k: v for k, v in os.environ.items() if os.fsencode(f"{k}={v}") not in inherited},
         }
         with open(path, "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             json.dump(imports, file)
+
+
+def _is_harmless(module: str) -> bool:
+    # Lightning reads the rank as it is imported.
+    return module.partition(".")[0] in _PACKAGES and not module.startswith("shardkeep.lightning")
 
 
 def _program_start(arguments: list[str]) -> int | None:

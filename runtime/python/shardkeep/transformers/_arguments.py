@@ -3,10 +3,11 @@
 import tempfile
 from pathlib import Path
 
-from accelerate.utils import gather_object  # type: ignore[import-untyped]
+from accelerate.utils import gather_object
 from transformers import TrainingArguments
 from transformers.training_args import OptimizerNames
 
+from .._frameworks import settings
 from .._io import files
 from .._native import Error
 from .._runtime.device import device
@@ -19,7 +20,6 @@ _CONFLICTS = {
     "auto_find_batch_size": "a rank cannot start over alone; set per_device_train_batch_size",
     "bf16_full_eval": "sharded weights cannot be cast; give the job precision: bf16",
     "fp16_full_eval": "sharded weights cannot be cast; give the job precision: fp16",
-    "use_liger_kernel": "its kernels need the addresses of weights; remove it",
     "save_on_each_node": "only rank 0 saves; put output_dir on a volume that all pods share",
     "enable_jit_checkpoint": "the sidecars are the ones to save on SIGTERM; give the job a checkpoint",
     "ignore_data_skip": "a restart goes on from its place in the data; remove it",
@@ -35,14 +35,9 @@ def check(args: TrainingArguments) -> None:
             "with dataloader_in_order=False a restart could not tell which batches are left; remove it"
         )
     files.local(str(args.output_dir))
-    job = session.identity
-    if job.data_world_size != job.world_size:
-        raise Error("the Trainer gives every rank the whole model; remove the model axis from processGroups")
-    # Only then is the loss scaled.
-    if args.fp16 and job.precision != "fp16":
-        raise Error(f"fp16=True needs a job with precision: fp16, not {job.precision}; change one of them")
-    if args.bf16 and job.precision == "fp16":
-        raise Error("bf16=True needs a job with precision: bf16 or fp32, not fp16; change one of them")
+    settings.check_axes("the Trainer")
+    for name in ("fp16", "bf16"):
+        settings.check_precision(f"{name}=True", name if getattr(args, name) else None)
 
 
 def check_optimizer(args: TrainingArguments) -> None:
@@ -55,9 +50,13 @@ def join_job(args: TrainingArguments) -> None:
     job = session.identity
     if args.device.type == device().type == "cpu" and not args.use_cpu:
         # Unless it is told to use the CPU, accelerate takes each rank for the only one.
+        if args.world_size != job.world_size and _has_used_world_size(args):
+            raise Error(
+                f"{type(args).__name__} has worked out its batch sizes for one rank; set use_cpu=True"
+            )
         args.use_cpu, args.dataloader_pin_memory = True, False
         del args._setup_devices
-    if args.device.type != device().type or args.device.index not in (job.gpu or 0, None):
+    if not settings.is_job_device(args.device):
         raise Error(
             f"the training arguments choose {args.device}, but the job gives this rank {device()}; "
             "set use_cpu=True exactly if the job does not have device: cuda"
@@ -67,6 +66,13 @@ def join_job(args: TrainingArguments) -> None:
             f"accelerate takes rank {job.rank} of {job.world_size} for rank {args.process_index} of "
             f"{args.world_size}; remove use_configured_state from accelerator_config"
         )
+
+
+def _has_used_world_size(args: TrainingArguments) -> bool:
+    added = [vars(kind) for kind in type(args).__mro__ if kind not in TrainingArguments.__mro__]
+    return any(
+        "world_size" in own["__post_init__"].__code__.co_names for own in added if "__post_init__" in own
+    )
 
 
 def check_output_is_shared(args: TrainingArguments) -> None:

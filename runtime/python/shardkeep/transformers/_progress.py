@@ -135,6 +135,9 @@ class Progress:
         # Once the epoch has begun again, its cursor is there already.
         if position and not self.batches.cursor:
             self.batches = Batches((), Position(**position), -(-position["items"] * old // new))
+        if old != new and hasattr(trainer, "_buffered_inputs"):
+            # TRL's completions were shared out among other ranks. Without them it generates new ones.
+            trainer._buffered_inputs = None
         self.start_time = time.time() - saved["seconds"]
         trainer.accelerator.grad_norm = saved["grad_norm"]
         vars(trainer).update(saved["trainer"])

@@ -1,31 +1,31 @@
-"""The Trainer.
+"""Follows the Trainer's loop, around any subclass's own methods.
 
 A call of `train()` is one resumable pass, in which an iteration runs from one fetch of batches to the next.
 An evaluation or a save needs the new weights, and so commits the step before its iteration has ended. After a
 crash there, the iteration is run again, and its step changes nothing.
 """
 
-import contextlib
+import os
+import weakref
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINING_ARGS_NAME
+from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import TrainOutput
 
-from .._io.load import taking_saved_names
-from .._io.save import Streamer, save_with
+from .._frameworks.variables import Variables, assigned_attributes
+from .._io.save import Streamer
 from .._native import Error
 from .._optim.optimizer import thaw_model
-from .._resume import loop
-from .._runtime.job import log, report_done, say
+from .._resume import kinds, loop
+from .._runtime.job import report_done, say
 from .._session import session
+from .._shard import shard
 from . import _arguments
-from ._accelerator import ShardingAccelerator
+from ._accelerator import TrainerAccelerator
 from ._progress import Batches, Place, Progress
-from ._variables import OwnVariables
 
 # An override of a method that is not there would silently never run.
 for _hook in ("_init_training_state", "_run_epoch", "_finalize_training", "get_resumed_dataloader"):
@@ -35,26 +35,33 @@ for _hook in ("_init_training_state", "_run_epoch", "_finalize_training", "get_r
             "install 5.27, which needs Python 3.11"
         )
 
-# The job's status has room for few metrics.
-_NOT_REPORTED = ("_runtime", "_per_second", "_preparation_time", "_delta", "total_flos")
 
-
-class Trainer(transformers.Trainer):
-    """`transformers.Trainer`, with the state in the sidecars. After a restart, `train()` resumes."""
-
+class Loop(transformers.Trainer):
     model: torch.nn.Module
     _progress: Progress
     _iterations: loop.Iterations | None = None
     _is_restarting = False
     """Whether `train()` has yet to find the place that the job had reached."""
 
+    def __init__(self, *args: Any, weights: str | os.PathLike[str] | None = None, **kwargs: Any) -> None:
+        """`weights` streams the values of a model that was built under `empty_weights()`."""
+        if weights is not None:
+            model = args[0] if args else kwargs.get("model")
+            if not isinstance(model, torch.nn.Module):
+                raise Error(
+                    "weights= fills the model that is given; build it under shardkeep.empty_weights()"
+                )
+            # Before a subclass can wrap it in adapters, or run it.
+            shard(model, kwargs.get("optimizers", (None,))[0], weights=weights)
+        super().__init__(*args, **kwargs)
+
     def create_accelerator_and_postprocess(self) -> None:
         _arguments.check(self.args)
         _arguments.join_job(self.args)
         super().create_accelerator_and_postprocess()
         # Transformers has no hook for the class.
-        self.accelerator.__class__ = ShardingAccelerator
-        self.accelerator.scaler = None
+        self.accelerator.__class__ = TrainerAccelerator
+        self.accelerator.scaler, self.accelerator.trainer = None, weakref.ref(self)
 
     def _validate_args(self) -> None:
         super()._validate_args()
@@ -76,16 +83,14 @@ class Trainer(transformers.Trainer):
         if self.optimizer is None:
             thaw_model(self.model)
 
-    def _move_model_to_device(self, model: torch.nn.Module, device: torch.device) -> None:
-        """The whole model may not fit there. `shard` moves what must be."""
-
-    def train(
-        self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any
-    ) -> TrainOutput:
+    def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
         self._progress, self._is_restarting = Progress(self), session.is_replaying
-        try:
+        if self._is_restarting:
             # What the sidecars have is newer, and the crash may have left a checkpoint half written.
-            return super().train(None if self._is_restarting else resume_from_checkpoint, *args, **kwargs)
+            args = (None, *args[1:]) if args else args
+            kwargs.pop("resume_from_checkpoint", None)
+        try:
+            return super().train(*args, **kwargs)
         finally:
             if self._iterations:
                 self._iterations.abandon()
@@ -97,8 +102,21 @@ class Trainer(transformers.Trainer):
     def _loop(self) -> loop.Iterations:
         if self._iterations is None:
             named = {"trainer": self._progress, "scheduler": self.lr_scheduler}
-            self._iterations = loop.Iterations(named, OwnVariables(self, Trainer))
+            self._iterations = loop.Iterations(named, self._variables())
         return self._iterations
+
+    def _variables(self) -> Variables:
+        """What subclasses have added, and the callbacks. `Progress` has the state of transformers' own."""
+        stock = assigned_attributes(Loop)
+        whole: dict[str, Any] = {}
+        opened: dict[str, tuple[Any, Any]] = {"self": (self, stock)}
+        for callback in self.callback_handler.callbacks:
+            kind = type(callback)
+            if kinds.is_own(kind):
+                whole[f"{kind.__name__}{len(whole)}"] = callback
+            elif not (kind.__module__.startswith("transformers.") or isinstance(callback, ExportableState)):
+                opened[f"{kind.__name__}{len(opened)}"] = callback, ()
+        return Variables(whole, opened)
 
     def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
         start = super()._init_training_state(*args, **kwargs)
@@ -165,44 +183,8 @@ class Trainer(transformers.Trainer):
         self._is_restarting = False
         return super()._finalize_training(trial, num_train_samples, self._progress.start_time)  # type: ignore[no-untyped-call]
 
-    def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
-        if state_dict is not None or not self.args.should_save:
-            return super()._save(output_dir, state_dict)
-        folder = Path(output_dir or str(self.args.output_dir))
-        # Transformers resumes a wrapper, such as a SentenceTransformer, only from its plain state.
-        is_for_stock = folder.name == f"checkpoint-{self.state.global_step}" and (
-            super()._load_from_checkpoint.__func__ is transformers.Trainer._load_from_checkpoint  # type: ignore[attr-defined]
-        )
-
-        def write(model: torch.nn.Module, staging: Path) -> None:
-            Streamer().write(model, staging, as_wrapper=not is_for_stock)
-            if processor := self.processing_class or getattr(self.data_collator, "tokenizer", None):
-                processor.save_pretrained(str(staging))
-            torch.save(self.args, staging / TRAINING_ARGS_NAME)
-
-        save_with(write, self.model, folder)
-
-    def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        # Transformers would only warn of the names that it does not know, and keep the old weights.
-        with taking_saved_names(self.model):
-            super()._load_from_checkpoint(*args, **kwargs)
-
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        """Maps the file, of which transformers would put a whole copy on every GPU."""
-        paths = [Path(checkpoint or "", name) for name in (OPTIMIZER_NAME, SCHEDULER_NAME)]
-        if not (checkpoint and self.optimizer and self.lr_scheduler and all(map(Path.is_file, paths))):
-            return super()._load_optimizer_and_scheduler(checkpoint)
-        self.optimizer.load_state_dict(torch.load(paths[0], "cpu", weights_only=True, mmap=True))
-        self.lr_scheduler.load_state_dict(torch.load(paths[1], "cpu", weights_only=True))
-
-    def _load_best_model(self) -> None:
-        with taking_saved_names(self.model):
-            super()._load_best_model()
-
-    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        super().log(logs, start_time)
-        for name, value in logs.items():
-            if not name.endswith(_NOT_REPORTED):
-                # One that the status cannot hold has still reached the callbacks.
-                with contextlib.suppress(Error):
-                    log(**{name: value})
+    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        # A subclass may have a `_save` of its own.
+        if loop.may_save(output_dir or str(self.args.output_dir)):
+            with Streamer().writing_parts(self.model):
+                super().save_model(output_dir, *args, **kwargs)

@@ -1,0 +1,1 @@
+"""What the adapters for transformers, Accelerate and Lightning share."""
