@@ -1,11 +1,13 @@
 """Loops that are written against Accelerate."""
 
+import itertools
+
 import accelerate
 import diffusers
 import pytest
 import torch
 from accelerate.utils import ProjectConfiguration, set_seed
-from cases import network, regression
+from cases import network, regression, world_size
 from safetensors.torch import load_file
 from torch.nn.functional import mse_loss
 from torch.testing import assert_close
@@ -137,6 +139,45 @@ def two_phases(run):
                 optimizer.step()
                 optimizer.zero_grad()
     return {"weights": [accelerator.get_state_dict(model) for model in (body, head)]}
+
+
+def plain(run):
+    """Any number of ranks gives the same."""
+    accelerator = make(run, gradient_accumulation_steps=6 // world_size())
+    model = network(dropout=0)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01, eps=1e-3)
+    model, optimizer, loader = accelerator.prepare(model, optimizer, DataLoader(regression(36), 2))
+    for epoch in range(3):
+        for index, (inputs, targets) in enumerate(loader):
+            run.may_die("batch", epoch, index)
+            with accelerator.accumulate(model):
+                accelerator.backward(mse_loss(model(inputs), targets))
+                optimizer.step()
+                optimizer.zero_grad()
+    return {"weights": accelerator.get_state_dict(model)}
+
+
+def with_next(run):
+    accelerator, model = make(run), network()
+    optimizer = torch.optim.AdamW(model.parameters())
+    model, optimizer, loader = accelerator.prepare(model, optimizer, DataLoader(regression(20), 2))
+    batches = iter(loader)
+    for step in range(4):
+        run.may_die("step", step)
+        accelerator.backward(model(next(batches)[0]).sum())
+        optimizer.step()
+
+
+def with_cycle(run):
+    accelerator, model = make(run), network()
+    optimizer = torch.optim.AdamW(model.parameters())
+    model, optimizer, loader = accelerator.prepare(model, optimizer, DataLoader(regression(20), 2))
+    for step, (inputs, _) in enumerate(itertools.cycle(loader)):
+        run.may_die("step", step)
+        accelerator.backward(model(inputs).sum())
+        optimizer.step()
+        if step == 7:
+            break
 
 
 def overflowing(run):

@@ -142,6 +142,8 @@ def manual(run):
 
 
 class Steady(Regressor):
+    validation_step = None
+
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters(), 0.01, eps=1e-3)
 
@@ -158,6 +160,20 @@ def plain(run):
         trainer.fit(model, DataLoader(data, 2, sampler=sampler), ckpt_path=path)
         trainer.save_checkpoint(path := run.folder / f"{epochs}.ckpt")
     return {"weights": model.state_dict(), "first fit": torch.load(run.folder / "1.ckpt")["state_dict"]}
+
+
+class Curriculum(lightning.LightningDataModule):
+    def train_dataloader(self):
+        return DataLoader(regression(12 + 4 * self.trainer.current_epoch), 2, shuffle=True)
+
+
+def reloading(run):
+    """Its loader depends on the epoch in which it was made, and Lightning's own callback averages."""
+    options = settings(run) | {"max_epochs": 4, "logger": False, "enable_checkpointing": False}
+    model, others = Steady(), [Recorder(run), callbacks.StochasticWeightAveraging(0.005, swa_epoch_start=2)]
+    trainer = lightning.Trainer(**options, reload_dataloaders_every_n_epochs=2, callbacks=others)
+    trainer.fit(model, Curriculum())
+    return {"weights": model.state_dict()}
 
 
 def fabric(run):

@@ -1,4 +1,4 @@
-"""Each framework with shardkeep, beside its stock form under DDP, on two pods. The scripts are `*_cases.py`."""
+"""Each framework with shardkeep, beside its stock form under DDP, on two pods. See `cases.py`."""
 
 import importlib.util
 import sys
@@ -36,19 +36,21 @@ KILLS = {
     "trainer.grpo_lora": "begin-3",
     "trainer.seq2seq": "log-4",
     "trainer.sentences": "begin-4",
-    "accelerate.epochs": "batch-0-3 saved-1 batch-2-4",
+    "accelerate.epochs": "batch-0-0 batch-0-3 saved-1 batch-2-4",
     "accelerate.diffusion": "step-1 step-8",
     "accelerate.two_phases": "batch-12-1-1",
     "lightning.fit": "batch-0-3 validation-4 batch-2-1 end",
     "lightning.manual": "between-9 end",
+    "lightning.reloading": "batch-3-2",
     "lightning.fabric": "batch-2-3",
 }
-RESIZES = {"trainer.plain": "begin-2", "lightning.plain": "batch-1-2"}
+RESIZES = {"trainer.plain": "begin-2", "accelerate.plain": "batch-1-3", "lightning.plain": "batch-1-2"}
 COMPARED = [*KILLS, *RESIZES, "accelerate.large_state"]
 NARROW = {
     "bf16": ["trainer.dpo", "accelerate.epochs", "lightning.fit", "lightning.fabric"],
     "fp16": ["trainer.overflowing", "trainer.plain", "accelerate.overflowing", "lightning.plain"],
 }
+RESTARTS = "recovery={maxRestarts: 3, standby: false}"
 QUIET = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_DATASETS_DISABLE_PROGRESS_BARS": "1"}
 
 
@@ -89,7 +91,7 @@ def test_it_matches_its_stock_form(results, case):
 
 @pytest.mark.parametrize("case", KILLS)
 def test_kills_change_no_bit(results, case):
-    results.complete([f"killed:{case}"], "recovery={maxRestarts: 3, standby: false}", kills=KILLS[case])
+    results.complete([f"killed:{case}"], RESTARTS, kills=KILLS[case])
     assert len(list((results.folder / "killed" / case).glob("killed-*"))) == len(KILLS[case].split())
     assert_close(results("killed", case), results("calm", case), rtol=0, atol=0)
 
@@ -100,8 +102,17 @@ def test_a_resize_within_an_epoch_goes_on_with_the_same_samples(results, case):
     assert results.run([f"resized:{case}"], store, kills=RESIZES[case]).returncode != 0
     resized = results.run([f"resized:{case}"], store, pods=1)
     assert resized.returncode == 0, resized.stdout[-8000:]
-    assert "step 0" not in resized.stdout
+    assert "resum" in resized.stdout, resized.stdout[-8000:]
     assert_close(results("resized", case)["weights"], results("stock", case)["weights"], rtol=1e-4, atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("case", "advice"), [("with_next", "resumable(loader)"), ("with_cycle", "the cycle around")]
+)
+def test_a_loop_that_cannot_resume_stops_by_name(results, case, advice):
+    result = results.run([f"killed:accelerate.{case}"], RESTARTS, kills="step-2")
+    assert "CannotResume" in result.stdout, result.stdout[-8000:]
+    assert advice in result.stdout
 
 
 @pytest.mark.parametrize("precision", NARROW)

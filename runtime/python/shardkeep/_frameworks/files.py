@@ -1,6 +1,7 @@
 """Lets a framework write and read its own files, with little memory and with no harm from a restart."""
 
 import contextlib
+import ctypes
 import functools
 import itertools
 import os
@@ -26,6 +27,8 @@ def copies_on_disk(folder: str | os.PathLike[str]) -> Iterator[None]:
     def put_aside(value: torch.Tensor) -> torch.Tensor:
         if value.nbytes <= samples.SMALL_BYTES:
             return value
+        # The small objects that stay would otherwise keep glibc from using the freed copies again.
+        ctypes.CDLL(None).malloc_trim(0)
         scratch.mkdir(parents=True, exist_ok=True)
         path = scratch / str(next(numbers))
         path.write_bytes(value.as_strided((value.numel(),), (1,)).view(torch.uint8).numpy().data)

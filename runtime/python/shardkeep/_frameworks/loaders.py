@@ -15,7 +15,8 @@ def make_resume(loader: T, **roots: Any) -> T:
     """Changes the loader's class, since libraries test for theirs. The loop also changes `roots`."""
     if _ROOTS not in vars(loader):
         # Accelerate's loaders hide `__class__` behind a property.
-        vars(object)["__class__"].__set__(loader, _resuming(type(loader)))
+        kind: type = type(loader)
+        vars(object)["__class__"].__set__(loader, _resuming(kind))
         vars(loader)[_ROOTS] = roots
     return loader
 

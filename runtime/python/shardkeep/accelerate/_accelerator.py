@@ -50,6 +50,8 @@ class _Optimizer(AcceleratedOptimizer):  # type: ignore[misc]
 class Accelerator(ShardingAccelerator):
     """`accelerate.Accelerator`, with the state in the sidecars. A loop over a prepared loader resumes."""
 
+    step: int
+    _counted_ranks = 0
     _skips_weights = False
     _optimizers: list[Any]
 
@@ -93,6 +95,12 @@ class Accelerator(ShardingAccelerator):
     def skip_first_batches(self, *args: Any, **kwargs: Any) -> Any:
         return make_resume(super().skip_first_batches(*args, **kwargs), accelerator=self)
 
+    def accumulate(self, *models: nn.Module) -> Any:
+        # After a resize, as many samples are another number of batches.
+        ranks, self._counted_ranks = self._counted_ranks or self.num_processes, self.num_processes
+        self.step = self.step * ranks // self.num_processes
+        return super().accumulate(*models)
+
     def log(self, values: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         if not session.is_replaying:
             super().log(values, *args, **kwargs)
@@ -126,7 +134,8 @@ class Accelerator(ShardingAccelerator):
         if not loop.may_save(folder):
             project.iteration += 1
             return folder
-        if project.automatic_checkpoint_naming and replay.recalled():
+        is_restarted = replay.recalled() or int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
+        if project.automatic_checkpoint_naming and is_restarted:
             # The trainer that died may have begun it, and accelerate refuses a folder that exists.
             if self._writes():
                 shutil.rmtree(folder, ignore_errors=True)
@@ -157,6 +166,7 @@ class Accelerator(ShardingAccelerator):
 kinds.STATE_ATTRIBUTES |= {
     Accelerator: (
         "step",
+        "_counted_ranks",
         "flag_tensor",
         "gradient_state",
         "project_configuration",

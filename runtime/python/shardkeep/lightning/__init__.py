@@ -4,7 +4,6 @@
 runs: `_loop` follows it, and `_progress` keeps its state in the sidecars.
 """
 
-import functools
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -41,14 +40,9 @@ class Strategy(_Either):  # type: ignore[misc]
         if name == "accelerator" and not isinstance(self, _job.JobStrategy):
             is_trainer = isinstance(value, lightning.pytorch.accelerators.Accelerator)
             base: Any = TrainerStrategy if is_trainer else FabricStrategy
-            self.__class__ = _joined(type(self), base)
+            self.__class__ = type(type(self).__name__, (type(self), base), {"__module__": self.__module__})
             base.__init__(self, None, self.__dict__.pop("parallel_devices"), self.cluster_environment)
         super().__setattr__(name, value)
-
-
-@functools.cache
-def _joined(kind: type, base: type) -> Any:
-    return type(kind.__name__, (kind, base), {"__module__": kind.__module__})
 
 
 lightning.fabric.strategies.Strategy.register(Strategy)

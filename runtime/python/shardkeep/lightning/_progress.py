@@ -107,10 +107,10 @@ class Progress:
         self.fit._combined_loader_states_to_load = []
         # The loader may depend on the epoch in which it was made.
         epochs, self.fit._last_train_dl_reload_epoch = self.fit.epoch_progress, 0
-        now, made = epochs.current.processed, saved["attributes"]["fit"]["_last_train_dl_reload_epoch"]
-        epochs.current.processed = max(made, 0)
+        now, made = dict(vars(epochs.current)), saved["attributes"]["fit"]["_last_train_dl_reload_epoch"]
+        epochs.current.load_state_dict(dict.fromkeys(now, max(made, 0)))
         self.fit.setup_data()
-        epochs.current.processed = now
+        epochs.current.load_state_dict(now)
         for count in () if saved["is_over"] else (epochs.current, epochs.total):
             count.ready, count.started = count.ready - 1, count.started - 1
 
