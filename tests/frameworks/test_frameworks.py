@@ -44,11 +44,18 @@ KILLS = {
     "lightning.reloading": "batch-3-2",
     "lightning.fabric": "batch-2-3",
 }
-RESIZES = {"trainer.plain": "begin-2", "accelerate.plain": "batch-1-3", "lightning.plain": "batch-1-2"}
+RESIZES = {"trainer.plain": "begin-2", "accelerate.plain": "batch-1-4", "lightning.plain": "batch-1-2"}
 COMPARED = [*KILLS, *RESIZES, "accelerate.large_state"]
 NARROW = {
     "bf16": ["trainer.dpo", "accelerate.epochs", "lightning.fit", "lightning.fabric"],
-    "fp16": ["trainer.overflowing", "trainer.plain", "accelerate.overflowing", "lightning.plain"],
+    # The first two bring the job's loss scale down, so that the others skip no step.
+    "fp16": [
+        "trainer.overflowing",
+        "accelerate.overflowing",
+        "trainer.plain",
+        "lightning.plain",
+        "lightning.fabric",
+    ],
 }
 RESTARTS = "recovery={maxRestarts: 3, standby: false}"
 QUIET = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_DATASETS_DISABLE_PROGRESS_BARS": "1"}
@@ -80,7 +87,9 @@ def results(tmp_path_factory):
         with warm.servers(1, IMPORTS):
             results = Results(tmp_path_factory.mktemp("frameworks"))
             cases = [f"{form}:{case}" for form in ("stock", "calm") for case in COMPARED]
-            results.complete(["stock:trainer.models", *cases, "calm:accelerate.refusals"])
+            results.complete(
+                ["stock:trainer.models", *cases, "calm:trainer.refusals", "calm:accelerate.refusals"]
+            )
             yield results
 
 

@@ -5,6 +5,7 @@ import os
 
 import datasets
 import peft
+import pytest
 import sentence_transformers
 import tokenizers
 import torch
@@ -219,3 +220,14 @@ def overflowing(run):
         "skipped": shardkeep.stats()["skipped_steps"] - before,
         "scheduled": trainer.lr_scheduler.last_epoch,
     }
+
+
+def refusals(run):
+    with pytest.raises(shardkeep.Error, match=r"takes a subclass of transformers\.Trainer"):
+        adapt(trl.SFTConfig)
+    model = pretrained(run, "llama")
+    with pytest.raises(shardkeep.Error, match="weights= fills the model that is given"):
+        adapt(trl.SFTTrainer)(model, weights=model)
+    args = trl.GRPOConfig(run.folder, **OPTIONS | {"use_cpu": False}, num_generations=2)
+    with pytest.raises(shardkeep.Error, match="GRPOConfig has worked out its batch sizes for one rank"):
+        adapt(trl.GRPOTrainer)(model, ones, args, texts("prompt"))
