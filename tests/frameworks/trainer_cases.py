@@ -189,6 +189,9 @@ def sentences(run):
     loss = losses.MultipleNegativesRankingLoss(model)
     kind = sentence_transformers.SentenceTransformerTrainer
     trainer = train(run, kind, model, args, texts("anchor", "positive"), loss=loss)
+    # Its own `_save` runs on every rank, and two that wrote the weights would race.
+    trainer.save_model(own := run.folder / f"rank-{os.environ['RANK']}")
+    assert (own / "model.safetensors").exists() == trainer.is_world_process_zero()
     return outcome(trainer, sentence_transformers.SentenceTransformer(str(run.folder / "saved")))
 
 

@@ -36,6 +36,11 @@ for _hook in ("_init_training_state", "_run_epoch", "_finalize_training", "get_r
         )
 
 
+class _Bystander(Streamer):
+    def write(self, *_: Any, **__: Any) -> None:
+        """Another rank writes these files."""
+
+
 class Loop(transformers.Trainer):
     model: torch.nn.Module
     _progress: Progress
@@ -184,7 +189,7 @@ class Loop(transformers.Trainer):
         return super()._finalize_training(trial, num_train_samples, self._progress.start_time)  # type: ignore[no-untyped-call]
 
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
-        # A subclass may have a `_save` of its own.
+        # A subclass may have a `_save` of its own, which every rank runs.
         if loop.may_save(output_dir or str(self.args.output_dir)):
-            with Streamer().writing_parts(self.model):
+            with (Streamer() if self.args.should_save else _Bystander()).writing_parts(self.model):
                 super().save_model(output_dir, *args, **kwargs)
