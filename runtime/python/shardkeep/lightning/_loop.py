@@ -21,7 +21,7 @@ from .._frameworks.variables import Variables
 from .._native import Error
 from .._resume import kinds, loop, rng, script
 from .._resume.cursor import Cursor, Position
-from .._runtime.job import say
+from .._runtime.job import report_done, say
 from .._session import session
 from ._progress import Progress
 
@@ -101,6 +101,13 @@ class _Fit(_FitLoop):  # type: ignore[misc]
         iterations.advance()
         self.is_restarting = False
         settings.report(self.trainer._logger_connector._callback_metrics)
+        report_done(self._share_done())
+
+    def _share_done(self) -> float | None:
+        """A limit of -1 is none."""
+        epochs = self.trainer.current_epoch + (self.batch_idx + 1) / self.max_batches
+        limits = [(epochs, self.max_epochs), (self.trainer.global_step, self.max_steps)]
+        return max((float(count / limit) for count, limit in limits if limit > 0), default=None)
 
     def _end(self) -> None:
         assert self._pass is not None
