@@ -1,9 +1,12 @@
 """Loops that are written against Accelerate."""
 
 import itertools
+import os
+import shutil
 
 import accelerate
 import diffusers
+import numpy as np
 import pytest
 import torch
 from accelerate.utils import ProjectConfiguration, set_seed
@@ -139,6 +142,41 @@ def two_phases(run):
                 optimizer.step()
                 optimizer.zero_grad()
     return {"weights": [accelerator.get_state_dict(model) for model in (body, head)]}
+
+
+def own_files(run):
+    """Between epochs it writes, replaces and deletes files with no help from the accelerator."""
+    accelerator, model, out = make(run), network(), run.folder / "out"
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01, eps=1e-3)
+    loaders = DataLoader(regression(12), 2), DataLoader(regression(7), 2)
+    model, optimizer, train, held_out = accelerator.prepare(model, optimizer, *loaders)
+    os.makedirs(out / "best", exist_ok=True)
+    for epoch in range(3):
+        with open(out / f"steps-{epoch}-{accelerator.process_index}", "w", buffering=1) as steps:
+            for index, (inputs, targets) in enumerate(train):
+                run.may_die("batch", epoch, index)
+                accelerator.backward(mse_loss(model(inputs), targets))
+                optimizer.step()
+                optimizer.zero_grad()
+            print(epoch, file=steps)
+        error, weights = evaluate(accelerator, model, held_out), accelerator.get_state_dict(model)
+        if accelerator.is_main_process:
+            torch.save(weights, out / f"epoch-{epoch}.pt")
+            np.save(out / f"error-{epoch}.npy", error)
+            with open(out / "log", "a") as log:
+                print(error, file=log)
+        if accelerator.is_main_process and epoch == 0:
+            shutil.rmtree(out / "best")
+            os.makedirs(out / "best")
+            accelerator.save(weights, out / "best/partial")
+            os.replace(out / "best/partial", out / "best/weights.pt")
+    accelerator.wait_for_everyone()
+    return {
+        "weights": [torch.load(out / name) for name in ("epoch-0.pt", "epoch-1.pt", "best/weights.pt")],
+        "errors": [np.load(out / f"error-{epoch}.npy").item() for epoch in range(3)],
+        "log": np.loadtxt(out / "log").tolist(),
+        "steps": [int((out / f"steps-{epoch}-0").read_text()) for epoch in range(3)],
+    }
 
 
 def plain(run):

@@ -45,6 +45,13 @@ class Recorder(lightning.Callback):
         self.run.may_die("end")
 
 
+class Predictions(lightning.Callback):
+    def on_validation_epoch_end(self, trainer, module):
+        outputs = module.layers(torch.ones(6))
+        if trainer.is_global_zero:
+            torch.save(outputs, Path(trainer.default_root_dir, f"predictions-{trainer.global_step}.pt"))
+
+
 class Regressor(lightning.LightningModule):
     def __init__(self, dropout=0.1):
         super().__init__()
@@ -85,12 +92,13 @@ def fit(run):
         gradient_clip_val=0.5,
         val_check_interval=4,
         log_every_n_steps=1,
-        callbacks=[best, stopper, recorder, callbacks.LearningRateMonitor()],
+        callbacks=[best, stopper, recorder, Predictions(), callbacks.LearningRateMonitor()],
     )
     model, held_out = Regressor(), DataLoader(regression(8), 2)
     trainer.fit(model, DataLoader(regression(32), 2, shuffle=True), held_out)
     assert trainer.global_step == 10
     result = {"weights": copy.deepcopy(model.state_dict()), "logs": recorder.history}
+    result["sanity check"] = torch.load(run.folder / "predictions-0.pt")
     paths = sorted(Path(best.dirpath).iterdir())
     result["files"] = {path.name: Regressor.load_from_checkpoint(path).state_dict() for path in paths}
     result["moments"] = torch.load(best.best_model_path, weights_only=False)["optimizer_states"][0]["state"]

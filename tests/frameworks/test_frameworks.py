@@ -39,6 +39,7 @@ KILLS = {
     "accelerate.epochs": "batch-0-0 batch-0-3 saved-1 batch-2-4",
     "accelerate.diffusion": "step-1 step-8",
     "accelerate.two_phases": "batch-12-1-1",
+    "accelerate.own_files": "batch-2-2",
     "lightning.fit": "batch-0-3 validation-4 batch-2-1 end",
     "lightning.manual": "between-9 end",
     "lightning.reloading": "batch-3-2",

@@ -4,6 +4,7 @@ import atexit
 import functools
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
@@ -43,6 +44,8 @@ class Replay:
     unused_gradients: set[int] = field(default_factory=set)
     caught_up_at: int = 0
     """`Backwards.occasions` then."""
+    at_first_pass: list[Callable[[], None]] = field(default_factory=list)
+    at_catch_up: list[Callable[[], None]] = field(default_factory=list)
 
     @property
     def path(self) -> list[int]:
@@ -138,6 +141,8 @@ def begin(replay: Replay, open_: list[Pass], has_frames: bool) -> bool:
         session[Heap].tick = max(session[Heap].tick, replay.note.tick)
         first = replay.note.places[0]
         replay.step = Mark.decode(first.lead_in or first.start).step
+        while replay.at_first_pass:
+            replay.at_first_pass.pop()()
     if replay.steps_left is not None:
         return True
     if path > replay.path:
@@ -266,6 +271,8 @@ def catch_up(replay: Replay, mark: Mark) -> None:
     )
     replay.buffers, replay.note.last = {}, Encoded(b"")
     session.is_replaying, session.before_read = False, None
+    while replay.at_catch_up:
+        replay.at_catch_up.pop()()
 
 
 def check_gradients(optimizer: Any) -> None:

@@ -16,7 +16,7 @@ from accelerate.utils import ProjectConfiguration
 from torch import nn
 from torch.optim import Optimizer
 
-from .._frameworks import files, settings
+from .._frameworks import files, settings, writes
 from .._frameworks.handover import hand_over
 from .._frameworks.loaders import make_resume
 from .._native import Error
@@ -75,6 +75,7 @@ class Accelerator(ShardingAccelerator):
             raise Error("mixed_precision='fp8' would replace sharded parameters; use 'bf16'")
         settings.check_precision(f"mixed_precision={self.mixed_precision!r}", self.mixed_precision)
         self.scaler = None
+        writes.guard()
         script.add_package(sys._getframe(1).f_globals.get("__name__", ""))
 
     def prepare_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:

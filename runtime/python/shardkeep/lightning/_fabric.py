@@ -13,7 +13,7 @@ from lightning.fabric.wrappers import _FabricDataLoader
 from torch import nn
 from torch.optim import Optimizer
 
-from .._frameworks import files, settings
+from .._frameworks import files, settings, writes
 from .._frameworks.handover import hand_over
 from .._frameworks.loaders import make_resume
 from .._resume import kinds, loop
@@ -35,6 +35,7 @@ class FabricStrategy(JobStrategy, DDPStrategy):  # type: ignore[misc]
         fit_precision(self.precision)
         self._backward_sync_control = _AlwaysSummed()
         _follow_logs()
+        writes.guard()
         super().setup_environment()
 
     def setup_module_and_optimizers(
