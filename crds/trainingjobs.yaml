@@ -74,8 +74,8 @@ spec:
                     type: integer
                   uri:
                     description: >-
-                      A folder such as /checkpoints/gpt2, or s3://BUCKET/PREFIX with AWS_ variables
-                      in runtime.env.
+                      A folder such as /checkpoints/gpt2, or an s3://, gs:// or az:// URL with its
+                      credentials in runtime.env.
                     maxLength: 1024
                     minLength: 1
                     type: string
@@ -98,13 +98,15 @@ spec:
                 - uri
                 type: object
                 x-kubernetes-validations:
-                - message: uri must be a folder, such as /checkpoints/gpt2, or s3://BUCKET/PREFIX
-                  rule: "!self.uri.contains('://') || self.uri.matches('^s3://[^/]')"
+                - message: >-
+                    uri must be a folder, such as /checkpoints/gpt2, or s3://BUCKET/PREFIX,
+                    gs://BUCKET/PREFIX or az://CONTAINER/PREFIX
+                  rule: "!self.uri.contains('://') || self.uri.matches('^(s3|gs|az)://[^/]')"
                 - message: >-
                     with a volume, uri must be a folder such as /checkpoints/gpt2, in which
                     /checkpoints is the volume
                   rule: "!has(self.volume) || self.uri.matches('^/[^/]')"
-                - message: "an emptyDir or ephemeral volume goes with its pod, and the checkpoints with it: use a persistentVolumeClaim that all pods share, or an s3:// uri"
+                - message: "an emptyDir or ephemeral volume goes with its pod, and the checkpoints with it: use a persistentVolumeClaim that all pods share, or a bucket"
                   rule: "!has(self.volume) || !has(self.volume.emptyDir) && !has(self.volume.ephemeral)"
               chunks:
                 default:
@@ -901,10 +903,10 @@ spec:
           rule: size(self.metadata.name) <= 58
         - message: "metadata.name also names a Service: use lower-case letters, digits and '-', starting with a letter"
           rule: self.metadata.name.matches('^[a-z]([-a-z0-9]*[a-z0-9])?$')
-        - message: "suspending or resizing a running job would lose its state, because it has no spec.checkpoint: add one with an s3:// uri first"
+        - message: "suspending or resizing a running job would lose its state, because it has no spec.checkpoint: add one with an s3://, gs:// or az:// uri first"
           rule: "!(has(oldSelf.status) && has(oldSelf.status.roster) && oldSelf.status.roster.isLive) || has(self.spec.checkpoint) || !(self.spec.replicas != size(oldSelf.status.roster.pods) || self.spec.suspend)"
-        - message: "running pods cannot mount another spec.checkpoint.volume or folder: use an s3:// uri, or suspend the job first if it has a checkpoint"
-          rule: "!(has(oldSelf.status) && has(oldSelf.status.roster) && oldSelf.status.roster.isLive) || !has(self.spec.checkpoint) || self.spec.checkpoint.uri.startsWith('s3://') || has(oldSelf.spec.checkpoint) && (has(self.spec.checkpoint) && has(self.spec.checkpoint.volume) ? has(oldSelf.spec.checkpoint) && has(oldSelf.spec.checkpoint.volume) && self.spec.checkpoint.volume == oldSelf.spec.checkpoint.volume : !(has(oldSelf.spec.checkpoint) && has(oldSelf.spec.checkpoint.volume)) && self.spec.checkpoint.uri == oldSelf.spec.checkpoint.uri)"
+        - message: "running pods cannot mount another spec.checkpoint.volume or folder: use a bucket, or suspend the job first if it has a checkpoint"
+          rule: "!(has(oldSelf.status) && has(oldSelf.status.roster) && oldSelf.status.roster.isLive) || !has(self.spec.checkpoint) || self.spec.checkpoint.uri.contains('://') || has(oldSelf.spec.checkpoint) && (has(self.spec.checkpoint) && has(self.spec.checkpoint.volume) ? has(oldSelf.spec.checkpoint) && has(oldSelf.spec.checkpoint.volume) && self.spec.checkpoint.volume == oldSelf.spec.checkpoint.volume : !(has(oldSelf.spec.checkpoint) && has(oldSelf.spec.checkpoint.volume)) && self.spec.checkpoint.uri == oldSelf.spec.checkpoint.uri)"
     served: true
     storage: true
     subresources:

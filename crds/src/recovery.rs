@@ -45,7 +45,7 @@ impl Default for Recovery {
 #[serde(rename_all = "camelCase")]
 #[schemars(extend("x-kubernetes-validations" = rules::checkpoint()))]
 pub struct Checkpoint {
-    /// A folder such as /checkpoints/gpt2, or s3://BUCKET/PREFIX with AWS_ variables in runtime.env.
+    /// A folder such as /checkpoints/gpt2, or an s3://, gs:// or az:// URL with its credentials in runtime.env.
     #[schemars(length(min = 1, max = 1024))]
     pub uri: String,
     /// The volume source that the first folder of the uri stands for. All pods must share it.

@@ -107,7 +107,7 @@ const IS_LIVE: &str = "has(oldSelf.status) && has(oldSelf.status.roster) && oldS
 pub(crate) fn stopping_needs_a_checkpoint() -> Rule {
     let is_stopping = "self.spec.replicas != size(oldSelf.status.roster.pods) || self.spec.suspend";
     Rule::new(format!("!({IS_LIVE}) || has(self.spec.checkpoint) || !({is_stopping})")).message(
-        "suspending or resizing a running job would lose its state, because it has no spec.checkpoint: add one with an s3:// uri first",
+        "suspending or resizing a running job would lose its state, because it has no spec.checkpoint: add one with an s3://, gs:// or az:// uri first",
     )
 }
 
@@ -118,9 +118,9 @@ pub(crate) fn mounts_need_new_pods() -> Rule {
         "has(oldSelf.spec.checkpoint) && ({new} ? {old} && self.spec.checkpoint.volume == oldSelf.spec.checkpoint.volume \
          : !({old}) && self.spec.checkpoint.uri == oldSelf.spec.checkpoint.uri)"
     );
-    let needs_none = "!has(self.spec.checkpoint) || self.spec.checkpoint.uri.startsWith('s3://')";
+    let needs_none = "!has(self.spec.checkpoint) || self.spec.checkpoint.uri.contains('://')";
     Rule::new(format!("!({IS_LIVE}) || {needs_none} || {is_same}")).message(
-        "running pods cannot mount another spec.checkpoint.volume or folder: use an s3:// uri, or suspend the job \
+        "running pods cannot mount another spec.checkpoint.volume or folder: use a bucket, or suspend the job \
          first if it has a checkpoint",
     )
 }
@@ -138,8 +138,8 @@ pub(crate) fn gang() -> Value {
 pub(crate) fn checkpoint() -> Value {
     json!([
         rule(
-            "!self.uri.contains('://') || self.uri.matches('^s3://[^/]')",
-            "uri must be a folder, such as /checkpoints/gpt2, or s3://BUCKET/PREFIX"
+            "!self.uri.contains('://') || self.uri.matches('^(s3|gs|az)://[^/]')",
+            "uri must be a folder, such as /checkpoints/gpt2, or s3://BUCKET/PREFIX, gs://BUCKET/PREFIX or az://CONTAINER/PREFIX"
         ),
         rule(
             "!has(self.volume) || self.uri.matches('^/[^/]')",
@@ -148,7 +148,7 @@ pub(crate) fn checkpoint() -> Value {
         rule(
             "!has(self.volume) || !has(self.volume.emptyDir) && !has(self.volume.ephemeral)",
             "an emptyDir or ephemeral volume goes with its pod, and the checkpoints with it: use a \
-             persistentVolumeClaim that all pods share, or an s3:// uri"
+             persistentVolumeClaim that all pods share, or a bucket"
         ),
     ])
 }

@@ -140,6 +140,7 @@ impl TrainingJobSpec {
             max_restarts,
             peer_copies,
             step_timeout_seconds,
+            missing: Vec::new(),
             standby,
             checkpoint,
             fatal_codes,

@@ -64,7 +64,7 @@
 - {name: a-name-of-fifty-nine-characters-is-one-more-than-pods-allow, says: [metadata.name, at most 58]}
 - {name: gpt2.small, says: [metadata.name, "letters, digits and '-'"]}
 - {name: 7b, says: [metadata.name, starting with a letter]}
-- {spec: {checkpoint: {uri: "gs://bucket/gpt2"}}, says: [spec.checkpoint, "s3://BUCKET/PREFIX"]}
+- {spec: {checkpoint: {uri: "ftp://host/gpt2"}}, says: [spec.checkpoint, "s3://BUCKET/PREFIX"]}
 - {spec: {checkpoint: {uri: gpt2, volume: {nfs: {}}}}, says: [spec.checkpoint, /checkpoints/gpt2]}
 - {spec: {checkpoint: {uri: /a/b, volume: {emptyDir: {}}}}, says: [spec.checkpoint, goes with its pod]}
 - {spec: {checkpoint: {uri: /a/b, volume: {ephemeral: {}}}}, says: [spec.checkpoint, goes with its pod]}

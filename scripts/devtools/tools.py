@@ -50,6 +50,18 @@ def conda_prefix(name: str, packages: list[str], alternative: str = "") -> Path:
     return prefix
 
 
+def npm_prefix(package: str, version: str) -> Path:
+    """A folder with this package in its node_modules."""
+    prefix = CACHE / f"{package}-{version}"
+    if not (stamp := prefix / "installed.txt").exists():
+        if not shutil.which("npm"):
+            raise NoInstaller(f"{package} is missing: install Node.js and npm to have it fetched")
+        say(f"Installing {package} into {prefix}")
+        run("npm", "install", "--ignore-scripts", "--no-audit", "--prefix", prefix, f"{package}@{version}")
+        stamp.touch()
+    return prefix
+
+
 def system_packages(packages: dict[str, str]) -> None:
     """Installs, as root, the Debian package of each program that is missing."""
     missing = [package for program, package in packages.items() if not shutil.which(program)]

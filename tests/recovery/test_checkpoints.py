@@ -101,6 +101,13 @@ def test_format_1_still_resumes(tmp_path):
     assert result["history"][:, 0].tolist() == wanted["history"]
 
 
+def test_one_without_a_checksum_for_each_mib_is_verified_before_it_is_loaded(tmp_path):
+    folder = shutil.copytree(FIXTURES / "format-1", tmp_path / "checkpoints")
+    flip_a_bit(checkpoint(folder, 6) / "state-00001.safetensors")
+    result = run(tmp_path, f"checkpoint.uri={folder}", code=1, EPOCHS="1", WIDTH="4")
+    assert "resuming" not in result.says("does not match its checksum").output
+
+
 def test_integer_weights_that_an_earlier_release_left_out_come_from_the_script(tmp_path):
     folder = shutil.copytree(FIXTURES / "format-1-mid-epoch", tmp_path / "checkpoints")
     faults = [[10, "step", 0, "kill"]]
@@ -113,9 +120,9 @@ def narrow(tmp_path_factory):
     return run(tmp_path_factory.mktemp("narrow"), WIDTH="4")
 
 
-@pytest.mark.parametrize("name", ["format-1-mid-epoch", "format-1-mid-step", "loop-state-2"])
+@pytest.mark.parametrize("name", ["format-1-mid-epoch", "format-1-mid-step", "loop-state-2", "mib-checksums"])
 def test_one_from_the_middle_of_an_epoch_resumes_to_the_same_result(tmp_path, narrow, name):
-    """The first two have version 1 of the loop state. The last two were taken within an iteration."""
+    """The first two have version 1 of the loop state. The second and third were taken within an iteration."""
     folder = shutil.copytree(FIXTURES / name, tmp_path / "checkpoints")
     result = run(tmp_path, f"checkpoint.uri={folder}", WIDTH="4").says("resuming at step 8")
     # Another processor may have made them. The bias before BatchNorm has only rounding noise for a gradient.

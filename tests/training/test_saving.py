@@ -118,12 +118,12 @@ def test_the_old_model_is_whole_until_the_new_one_has_been_written(job, folder):
 
 
 @on(TWO)
-def test_a_tilde_is_the_home_folder_and_a_url_is_refused(job, folder, monkeypatch):
+def test_a_tilde_is_the_home_folder_and_a_url_is_never_taken_for_a_folder(job, folder, monkeypatch):
     once(folder.mkdir)
     monkeypatch.chdir(folder)
     monkeypatch.setenv("HOME", str(folder))
     model = shardkeep.shard(mlp(1))
-    for url in ("s3://bucket/model", Path("gs://bucket/model"), f"file://{folder}/model"):
+    for url in (Path("gs://bucket/model"), f"file://{folder}/model"):
         with pytest.raises(shardkeep.Error, match="is a URL"):
             shardkeep.save(model, url)
     once(lambda: shardkeep.save(model, "~/model"))

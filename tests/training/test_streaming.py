@@ -308,6 +308,6 @@ def test_the_hub_gives_the_revision_that_is_asked_for(job, folder, monkeypatch):
     once((cache / "snapshots" / ("2" * 40) / "config.json").unlink)
     with pytest.raises(shardkeep.Error, match="the same revision="):
         load()
-    for weights, says in [(folder, "for a model on the Hub"), (None, "give both"), ("s3://b/m", "is a URL")]:
+    for weights, says in [(folder, "for a model on the Hub"), (None, "give both"), ("ftp://b/m", "is a URL")]:
         with pytest.raises(shardkeep.Error, match=says):
             shardkeep.shard(empty(build, "gpt2"), weights=weights, revision="v1")

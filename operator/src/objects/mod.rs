@@ -9,7 +9,7 @@ mod placement;
 mod pod;
 mod resources;
 
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 
 use hmac::{Hmac, Mac};
 use k8s_openapi::ByteString;
@@ -17,7 +17,7 @@ use kube::ResourceExt;
 use serde_json::{Value, json};
 use sha2::Sha256;
 use shardkeep_crds::{RosterStatus, TrainingJob};
-use shardkeep_pod::{Past, Roster};
+use shardkeep_pod::{Past, Policy, Roster};
 
 pub use common::shared_name;
 pub use gang::{gang, group_api, group_name, pod_group};
@@ -76,15 +76,20 @@ pub fn secret(job: &TrainingJob, key: &Hmac<Sha256>) -> Value {
     })
 }
 
-/// The roster of these pods, in index order. `None` if there are none, or one has no address.
+/// The roster of these pods, in index order, with gaps for the `missing`. `None` if there are none, or one has no
+/// address.
 pub fn roster(
     job: &TrainingJob,
     recorded: &RosterStatus,
-    pods: &[PodView],
+    members: &[&PodView],
+    missing: Vec<usize>,
     suspends: bool,
 ) -> Option<Roster> {
-    let mut policy = job.spec.policy();
-    policy.suspends = suspends;
+    members.first()?;
+    let (gap, mut pods) =
+        (PodView { ip: Some(Ipv4Addr::UNSPECIFIED.into()), ..PodView::default() }, members.to_vec());
+    missing.iter().for_each(|&index| pods.insert(index.min(pods.len()), &gap));
+    let mut policy = Policy { suspends, missing, ..job.spec.policy() };
     for (told, given) in policy.checkpoint.iter_mut().zip(&job.spec.checkpoint) {
         told.uri = checkpoint::uri(given);
     }

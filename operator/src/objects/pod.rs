@@ -228,9 +228,16 @@ fn runtime_container(job: &TrainingJob, pod_spec: &Value, defaults: &RuntimeDefa
             "capabilities": {"drop": ["ALL"]},
             "readOnlyRootFilesystem": true,
             "runAsNonRoot": true,
-            "seccompProfile": {"type": "RuntimeDefault"},
         },
     });
+    // The restricted level demands a profile and OpenShift's anyuid refuses one, so the template decides.
+    if job
+        .spec
+        .trainer()
+        .is_some_and(|trainer| json!(trainer)["securityContext"]["seccompProfile"].is_object())
+    {
+        container["securityContext"]["seccompProfile"] = json!({"type": "RuntimeDefault"});
+    }
     if pod_spec["securityContext"]["runAsUser"] == 0 {
         container["securityContext"]["runAsUser"] = json!(NON_ROOT);
     }

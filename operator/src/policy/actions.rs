@@ -107,8 +107,9 @@ pub fn actions(
     }
     // Before any replacement, whose readiness would let the next pod go.
     actions.extend(write_budget(&status, observed));
+    // Also before, since the survivors must hear of a loss even if its replacement is refused.
+    actions.extend(publish_roster(job, &status.roster, observed, now));
     actions.extend(create_missing(job, &status.roster, observed, now));
-    actions.extend(publish_roster(job, &status.roster, observed));
     actions.extend(request_memory(job, &status.roster, observed));
     actions
 }
@@ -185,16 +186,29 @@ fn request_memory(job: &TrainingJob, roster: &RosterStatus, observed: &Observed)
     Some(Action::RequestMemory { pod: pod.name.clone(), bytes })
 }
 
-fn publish_roster(job: &TrainingJob, recorded: &RosterStatus, observed: &Observed) -> Vec<Action> {
-    let is_whole = recorded.pods.iter().all(|&made_for| made_for <= recorded.generation)
-        && observed.pods.len() == recorded.pods.len();
+fn publish_roster(
+    job: &TrainingJob,
+    recorded: &RosterStatus,
+    observed: &Observed,
+    now: Timestamp,
+) -> Vec<Action> {
+    let missing =
+        Vec::from_iter((0..recorded.pods.len()).filter(|&at| recorded.pods[at] > recorded.generation));
+    let members = Vec::from_iter(observed.pods.iter().filter(|pod| pod.made_for <= recorded.generation));
+    // A replacement may never come, so the others are told to write a checkpoint. An earlier release, which
+    // never says whether it can hand over, would not understand.
+    let can_save = job.spec.keeps_copies()
+        && job.spec.checkpoint.is_some()
+        && recorded.can_hand_over.is_some()
+        && !observed.strays.iter().any(|pod| blame::may_be_saving(job, pod, now));
+    let is_due = members.len() + missing.len() == recorded.pods.len() && (missing.is_empty() || can_save);
     let Some(roster) =
-        objects::roster(job, recorded, &observed.pods, members::is_stopping(job)).filter(|_| is_whole)
+        objects::roster(job, recorded, &members, missing, members::is_stopping(job)).filter(|_| is_due)
     else {
         return Vec::new();
     };
     let digest = objects::digest(&roster);
-    let untold = observed.pods.iter().filter(|pod| pod.roster.as_ref() != Some(&digest));
+    let untold = members.iter().filter(|pod| pod.roster.as_ref() != Some(&digest));
     let mut actions: Vec<_> =
         untold.map(|pod| Action::AnnounceRoster { pod: pod.name.clone(), digest: digest.clone() }).collect();
     if !actions.is_empty() || !observed.others.contains(&Owned::Roster) {

@@ -20,7 +20,9 @@ pub fn verdict(job: &TrainingJob, status: &TrainingJobStatus) -> (bool, Cause) {
     let is_store_down = status.condition("Checkpointed").is_some_and(|last| last.reason == CHECKPOINT_FAILED);
     let fix = match (&job.spec.checkpoint, roster.can_hand_over) {
         (_, None | Some(true)) if has_copies => None,
-        (Some(_), _) => is_store_down.then_some("checkpoints fail: see the Checkpointed condition"),
+        (Some(_), _) if is_store_down => Some("checkpoints fail: see the Checkpointed condition"),
+        (Some(_), Some(false)) => Some("the pods have yet to test the new checkpoint.uri"),
+        (Some(_), _) => None,
         _ if !spans(Role::Shard) => Some("no other pod can take over a pod's state: set checkpoint"),
         (_, Some(false)) => {
             Some("the pods have no room for each other's state: set checkpoint, or give them more memory")

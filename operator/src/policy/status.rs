@@ -198,7 +198,8 @@ fn advance(status: &mut TrainingJobStatus, progress: &Progress, now: Timestamp) 
         (Some(error), ..) => Cause::new(CHECKPOINT_FAILED, error),
         (None, Some(damage), _) => Cause::new(PASSED_OVER, damage),
         (None, None, Some(name)) => Cause::new(SAVED, format!("the last checkpoint is {name}")),
-        (None, None, None) => return,
+        // A store that failed its test has been mended.
+        (None, None, None) => return status.conditions.retain(|old| old.reason != CHECKPOINT_FAILED),
     };
     set(
         status,

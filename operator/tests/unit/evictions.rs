@@ -124,3 +124,23 @@ fn its_pod_is_replaced_if_it_had_notice_and_another_is_left() {
         assert_holds(&world.says("Failed"), &["StateLost"]);
     }
 }
+
+#[test]
+fn a_checkpoint_that_is_added_opens_the_budget_only_once_the_pods_have_written_to_it() {
+    let mut world = World::new();
+    world.job.spec.replicas = 1;
+    world.settle();
+    let generation = world.record().roster.generation;
+    world.job.spec.checkpoint = serde_json::from_value(json!({"uri": "gs://a/b"})).unwrap();
+    for (can, error, pods, words) in [
+        (false, None, 1, "yet to test"),
+        (false, Some("403"), 1, "checkpoints fail"),
+        (true, None, 0, "Recoverable"),
+    ] {
+        let (can_hand_over, checkpoint_error) = (Some(can), error.map(String::from));
+        world.reports.progress =
+            Some(Progress { generation, step: 1, can_hand_over, checkpoint_error, ..Progress::default() });
+        assert_eq!(kept(&mut world), pods);
+        assert_holds(&world.says("Evictable"), &[words]);
+    }
+}

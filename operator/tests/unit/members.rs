@@ -5,7 +5,7 @@ use shardkeep_crds::Phase;
 
 use super::{World, assert_holds, ended, failed, pod_for};
 use crate::objects::with_restart_rule;
-use crate::policy::Action::{CreatePod, CreateSecret, DeletePod, WriteDisruptionBudget};
+use crate::policy::Action::{CreatePod, CreateSecret, DeletePod, WriteDisruptionBudget, WriteRoster};
 use crate::policy::{self, look_again};
 use crate::view::Cause;
 
@@ -171,4 +171,25 @@ fn a_replacement_gets_the_runtime_that_the_others_run() {
     world.pods.pop();
     world.settle();
     assert_eq!(world.pods[1]["spec"]["initContainers"][1]["image"], "shardkeep:released");
+}
+
+#[test]
+fn survivors_with_copies_are_told_who_is_missing_once_it_has_stopped_saving() {
+    let mut world = World::with_checkpoint();
+    world.job.spec.recovery.peer_copies = 1;
+    world.settle();
+    world.job.status.as_mut().unwrap().roster.can_hand_over = Some(true);
+    let written = |world: &mut World| {
+        world.record();
+        world.actions().into_iter().find_map(|action| match action {
+            WriteRoster(roster) => Some(json!((roster.generation, roster.names, roster.policy.missing))),
+            _ => None,
+        })
+    };
+    world.delete(0);
+    assert_eq!(written(&mut world), None);
+    world.pods.remove(0);
+    assert_eq!(written(&mut world), Some(json!([1, ["", "gpt2-1-abcde-1"], [0]])));
+    let roster = world.settle().unwrap();
+    assert_eq!((roster.generation, roster.policy.missing), (2, Vec::new()));
 }

@@ -184,3 +184,14 @@ fn the_manuals_rdma_and_efa_jobs_give_the_trainer_the_network_beside_its_gpus() 
         assert_eq!(names(&trainer["env"]).len(), 2);
     }
 }
+
+#[test]
+fn the_added_containers_have_a_seccomp_profile_only_if_the_trainer_has() {
+    for security in [json!({}), json!({"seccompProfile": {"type": "RuntimeDefault"}})] {
+        let trainer = json!({"name": "main", "command": ["train"], "securityContext": security});
+        let pod = pod_of(&job(json!({"template": {"spec": {"containers": [trainer]}}})), 0);
+        for added in pod["spec"]["initContainers"].as_array().unwrap() {
+            assert_eq!(added["securityContext"]["seccompProfile"], security["seccompProfile"]);
+        }
+    }
+}

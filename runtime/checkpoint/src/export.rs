@@ -205,15 +205,13 @@ impl Checkpoint {
         let (array, View { shape, strides, offset }, end) = match source {
             Source::Bytes(bytes) => return file.write_all(bytes),
             Source::Raw(array, len) => {
-                let mut bytes = Vec::new();
-                self.read(slice, array, 0..len.div_ceil(WORD_BYTES), |_, segment| bytes.write_all(segment))?;
+                let mut bytes = self.bytes(slice, array, 0..len.div_ceil(WORD_BYTES))?;
                 bytes.truncate(*len);
                 return file.write_all(&bytes);
             }
             Source::Parameter(array, view, end) => (array, view, end),
         };
-        let mut bytes = Vec::new();
-        self.read(slice, array, *offset..*end, |_, segment| bytes.write_all(segment))?;
+        let bytes = self.bytes(slice, array, *offset..*end)?;
         // Safetensors has only row-major order. The last dimensions usually are in it, and go in one run.
         let (mut outer, mut run) = (shape.len(), 1);
         while outer > 0 && (shape[outer - 1] == 1 || strides[outer - 1] == run) {

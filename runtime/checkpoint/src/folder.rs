@@ -41,8 +41,7 @@ pub fn stage(folder: &Path) -> io::Result<PathBuf> {
 pub fn publish(folder: &Path) -> io::Result<()> {
     let (staging, mut moves) = (folder.join(STAGING), Vec::new());
     prepare(&staging, folder, &mut moves)?;
-    // So a new folder has everything else by the time that it has weights.
-    moves.sort_by_key(|(_, to)| to.to_string_lossy().contains(".safetensors"));
+    moves.sort_by_key(|(_, to)| comes_last(to));
     moves.iter().try_for_each(|(from, to)| fs::rename(from, to))?;
     for parent in moves.iter().filter(|(_, to)| is_weights(to)).filter_map(|(_, to)| to.parent()) {
         File::open(parent)?.sync_all()?;
@@ -73,8 +72,13 @@ fn prepare(from: &Path, to: &Path, moves: &mut Vec<(PathBuf, PathBuf)>) -> io::R
     Ok(())
 }
 
+/// So a new folder has everything else by the time that it has weights.
+pub(crate) fn comes_last(path: &Path) -> bool {
+    path.to_string_lossy().contains(".safetensors")
+}
+
 /// Whether transformers would have given a model's weights this name.
-fn is_weights(path: &Path) -> bool {
+pub(crate) fn is_weights(path: &Path) -> bool {
     let name = path.file_name().unwrap_or_default().to_string_lossy().replace(char::is_numeric, "0");
     ["model.safetensors", "model.safetensors.index.json", "model-00000-of-00000.safetensors"]
         .contains(&&*name)

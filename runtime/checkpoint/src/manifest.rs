@@ -13,6 +13,9 @@ const FORMAT: u32 = 1;
 
 pub(crate) const MANIFEST_FILE: &str = "manifest.json";
 
+/// The bytes that each of [`File::mib_crc32s`] covers.
+pub(crate) const MIB: usize = 1 << 20;
+
 /// The outside of the file, which no format may change.
 #[derive(Serialize, Deserialize)]
 struct Envelope<'a> {
@@ -41,6 +44,9 @@ pub struct File {
     pub bytes: u64,
     /// Its checksum.
     pub crc32: u32,
+    /// The checksum of each MiB, with which a part is verified as it is read. Earlier releases wrote none.
+    #[serde(default)]
+    pub mib_crc32s: Vec<u32>,
 }
 
 /// The state of one slice of the model.
@@ -63,11 +69,26 @@ pub(crate) struct Array {
 /// What one rank has written.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Share {
+    #[serde(with = "as_json")]
     pub(crate) contents: Option<Contents>,
     pub(crate) loop_file: File,
     pub(crate) state_file: Option<File>,
     /// An array, its type, the first byte in the file, and how many elements.
     pub(crate) pieces: Vec<(String, Dtype, u64, usize)>,
+}
+
+/// `Contents` leaves out its empty fields, which the encoding between sidecars cannot tell.
+mod as_json {
+    use serde::{Deserialize, Deserializer, Serializer, de, ser};
+    use shardkeep_core::Contents;
+
+    pub fn serialize<S: Serializer>(contents: &Option<Contents>, to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_str(&serde_json::to_string(contents).map_err(ser::Error::custom)?)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Contents>, D::Error> {
+        serde_json::from_str(&String::deserialize(from)?).map_err(de::Error::custom)
+    }
 }
 
 impl Manifest {
@@ -117,6 +138,7 @@ impl Manifest {
                 .checked_mul(dtype.bytes() as u64)
                 .and_then(|bytes| bytes.checked_add(offset));
             self.files.get(file).zip(end).is_some_and(|(file, end)| end <= file.bytes)
+                && offset.is_multiple_of(dtype.bytes() as u64)
         };
         let is_sound = |slice: &Slice| {
             !slice.loops.is_empty()
@@ -126,6 +148,24 @@ impl Manifest {
                     .values()
                     .all(|array| array.pieces.iter().all(|piece| holds(array.dtype, piece)))
         };
-        !self.slices.is_empty() && self.slices.iter().all(is_sound)
+        let is_covered =
+            |file: &File| [0, file.bytes.div_ceil(MIB as u64)].contains(&(file.mib_crc32s.len() as u64));
+        !self.slices.is_empty() && self.slices.iter().all(is_sound) && self.files.iter().all(is_covered)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use shardkeep_core::SavedModel;
+
+    use super::*;
+
+    #[test]
+    fn the_share_of_a_slices_first_rank_reaches_another_pod() {
+        let models = vec![SavedModel { moments: 2, tensors: Vec::new(), deleted: None }];
+        let loop_file = File { name: "loop".into(), bytes: 0, crc32: 0, mib_crc32s: Vec::new() };
+        let contents = Some(Contents { models, ..Contents::default() });
+        let share = Share { contents, loop_file, state_file: None, pieces: Vec::new() };
+        assert_eq!(postcard::from_bytes(&postcard::to_stdvec(&share).unwrap()), Ok(share));
     }
 }

@@ -14,12 +14,48 @@ use crate::{Error, Result};
 const ENDINGS: [&str; 4] =
     ["/model.safetensors", "/model.safetensors.index.json", ".safetensors.index.json", ".safetensors"];
 
-/// Each tensor by name, with its file. A folder with no safetensors has none.
-pub fn find(source: &Path) -> Result<BTreeMap<String, (PathBuf, Entry)>> {
-    let files = if source.is_dir() { pick(source)? } else { vec![source.to_owned()] };
+/// Each tensor by name, with its file.
+pub type Found = BTreeMap<String, (PathBuf, Entry)>;
+
+/// Where weights are kept: on this machine, or in a bucket.
+pub(crate) trait Files {
+    /// What a folder holds, or `None` for a file.
+    fn list(&self, path: &Path) -> Result<Option<BTreeSet<PathBuf>>>;
+
+    /// A file, and its size.
+    fn open(&self, path: &Path) -> Result<(impl Read, u64)>;
+}
+
+struct Local;
+
+impl Files for Local {
+    fn list(&self, path: &Path) -> Result<Option<BTreeSet<PathBuf>>> {
+        let listing = path.is_dir().then(|| fs::read_dir(path)).transpose().map_err(unreadable(path))?;
+        Ok(listing.map(|listing| listing.flatten().map(|entry| entry.path()).collect()))
+    }
+
+    fn open(&self, path: &Path) -> Result<(impl Read, u64)> {
+        let file = File::open(path).map_err(unreadable(path))?;
+        let len = file.metadata().map_err(unreadable(path))?.len();
+        Ok((file, len))
+    }
+}
+
+/// A folder with no safetensors has none.
+pub fn find(source: &Path) -> Result<Found> {
+    find_in(&Local, source)
+}
+
+/// The name of each tensor's file.
+pub fn read_index(path: &Path) -> Result<BTreeMap<String, String>> {
+    index_in(&Local, path)
+}
+
+pub(crate) fn find_in(place: &impl Files, source: &Path) -> Result<Found> {
+    let files = place.list(source)?.map_or_else(|| vec![source.to_owned()], |paths| pick(&paths));
     let is_index = |path: &PathBuf| path.extension().is_some_and(|extension| extension == "json");
     let files = match &files[..] {
-        [index] if is_index(index) => return from_index(index),
+        [index] if is_index(index) => return from_index(place, index),
         [first, ..] if is_index(first) => {
             return Err(Error::Failed(format!("{} has several indexes; name one", source.display())));
         }
@@ -27,7 +63,7 @@ pub fn find(source: &Path) -> Result<BTreeMap<String, (PathBuf, Entry)>> {
     };
     let mut found = BTreeMap::new();
     for file in files {
-        for (name, entry) in entries(file)? {
+        for (name, entry) in entries(place, file)? {
             if let Some((other, _)) = found.insert(name.clone(), (file.clone(), entry)) {
                 let (file, other) = (file.display(), other.display());
                 return Err(Error::Failed(format!("{name} is in both {other} and {file}; name one")));
@@ -37,35 +73,31 @@ pub fn find(source: &Path) -> Result<BTreeMap<String, (PathBuf, Entry)>> {
     Ok(found)
 }
 
-/// The name of each tensor's file.
-pub fn read_index(path: &Path) -> Result<BTreeMap<String, String>> {
+fn index_in(place: &impl Files, path: &Path) -> Result<BTreeMap<String, String>> {
     #[derive(Deserialize)]
     struct Index {
         weight_map: BTreeMap<String, String>,
     }
     let mut text = String::new();
-    let read = File::open(path).and_then(|file| file.take(header::MAX_BYTES).read_to_string(&mut text));
-    read.map_err(unreadable(path))?;
+    place.open(path)?.0.take(header::MAX_BYTES).read_to_string(&mut text).map_err(unreadable(path))?;
     let index: Index = serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| {
         Error::Failed(format!("{} is not an index of safetensors files: {error}", path.display()))
     })?;
     Ok(index.weight_map)
 }
 
-fn pick(folder: &Path) -> Result<Vec<PathBuf>> {
-    let listing = fs::read_dir(folder).map_err(unreadable(folder))?;
-    let paths: BTreeSet<_> = listing.flatten().map(|entry| entry.path()).collect();
+fn pick(paths: &BTreeSet<PathBuf>) -> Vec<PathBuf> {
     let ending_in =
         |end| Vec::from_iter(paths.iter().filter(|path| path.to_string_lossy().ends_with(end)).cloned());
-    Ok(ENDINGS.into_iter().map(ending_in).find(|found| !found.is_empty()).unwrap_or_default())
+    ENDINGS.into_iter().map(ending_in).find(|found| !found.is_empty()).unwrap_or_default()
 }
 
-fn from_index(index: &Path) -> Result<BTreeMap<String, (PathBuf, Entry)>> {
+fn from_index(place: &impl Files, index: &Path) -> Result<Found> {
     let (mut files, mut found) = (BTreeMap::new(), BTreeMap::new());
-    for (name, file) in read_index(index)? {
+    for (name, file) in index_in(place, index)? {
         let path = index.with_file_name(&file);
         if !files.contains_key(&file) {
-            files.insert(file.clone(), entries(&path)?);
+            files.insert(file.clone(), entries(place, &path)?);
         }
         let entry = files.get_mut(&file).and_then(|entries| entries.remove(&name)).ok_or_else(|| {
             let index = index.display();
@@ -76,10 +108,13 @@ fn from_index(index: &Path) -> Result<BTreeMap<String, (PathBuf, Entry)>> {
     Ok(found)
 }
 
-fn entries(path: &Path) -> Result<BTreeMap<String, Entry>> {
-    let file = File::open(path).map_err(unreadable(path))?;
-    header::read(&file, file.metadata().map_err(unreadable(path))?.len()).map_err(|error| {
-        Error::Failed(format!("{} is not a whole safetensors file: {error}", path.display()))
+fn entries(place: &impl Files, path: &Path) -> Result<BTreeMap<String, Entry>> {
+    let (file, len) = place.open(path)?;
+    // A store's own error says nothing of the file.
+    header::read(file, len).map_err(|error| {
+        error.downcast().unwrap_or_else(|error| {
+            Error::Failed(format!("{} is not a whole safetensors file: {error}", path.display()))
+        })
     })
 }
 

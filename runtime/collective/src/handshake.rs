@@ -30,6 +30,8 @@ pub enum Channel {
     Control(u64),
     /// The weights and gradients of this attempt.
     Data(u64),
+    /// The same as `Group`, among the pods that are left while so many are missing.
+    Survivors(usize),
 }
 
 /// A link, as one of its ends sees it.

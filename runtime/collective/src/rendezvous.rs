@@ -69,7 +69,9 @@ impl Lobby {
         let mut links = BTreeMap::new();
         for (&link, address) in wanted {
             let peer = match link.channel {
-                Channel::Group => format!("the sidecar of pod {} at {address}", link.remote),
+                Channel::Group | Channel::Survivors(_) => {
+                    format!("the sidecar of pod {} at {address}", link.remote)
+                }
                 _ => format!("the sidecar of rank {} at {address}", link.remote),
             };
             while !links.contains_key(&link) {

@@ -107,13 +107,15 @@ pub struct Policy {
     pub suspends: bool,
     /// Whether a rank is in the debugger, so that a step may take any time.
     pub is_paused: bool,
+    /// The pods that are gone for good, and not yet replaced. The others write a checkpoint from their copies.
+    pub missing: Vec<usize>,
 }
 
 /// Where and when checkpoints are written.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct CheckpointPolicy {
-    /// A folder as the sidecars see it, or an `s3://` URL.
+    /// A folder as the sidecars see it, or the URL of one in a bucket.
     pub uri: String,
     /// The steps between two.
     pub every_steps: u64,
@@ -141,7 +143,7 @@ pub struct Progress {
     pub state_bytes: u64,
     /// Bytes of the host's memory that the sidecar holds, caches included.
     pub host_bytes: u64,
-    /// Whether the other pods have, or have room to take, the state of one that leaves. Unknown before a step.
+    /// Whether the store or the other pods can take the state of one that leaves. Unknown before a step.
     pub can_hand_over: Option<bool>,
     /// What the pod is waiting for, if that is taking long.
     pub waiting: Option<String>,

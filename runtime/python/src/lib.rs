@@ -104,7 +104,8 @@ fn main(py: Python<'_>, program: Vec<OsString>, args: Vec<OsString>) -> u8 {
 mod _native {
     #[pymodule_export]
     use super::files::{
-        find_weights, local_path, publish_folder, read_header, read_index, stage_folder, write_header,
+        Bucket, find_weights, is_bucket, local_path, publish_folder, read_header, read_index, stage_folder,
+        upload_folder, write_header,
     };
     #[pymodule_export]
     use super::{Error, Identity, client::Client, main, reservation::Reservation, write_timeline};

@@ -71,9 +71,9 @@ impl Backend for Cuda {
 
 /// What a rank keeps for as long as its sidecar lives.
 pub(crate) struct LocalRank<D: Device> {
-    config: Config,
+    pub config: Config,
     device: D,
-    store: Store<D>,
+    pub store: Store<D>,
     saver: Saver,
     pub retained: Retained,
 }
@@ -100,7 +100,7 @@ impl<D: Backend> LocalRank<D> {
 
     /// Why the rank would not fit under `placement`, if it would not. Nothing is allocated.
     pub fn lack(&self, pod: &Pod, rank: Rank, placement: &Arc<Placement>, source: &Source) -> Option<String> {
-        let origin = source.origin(&pod.config.grid, rank, Retained::default()).ok()?;
+        let origin = source.origin(&pod.config.grid, rank, Retained::default());
         match Manager::resume(self.config.clone(), rank, placement.clone(), origin, BTreeSet::new()) {
             Err(Error::DoesNotFit(why)) => Some(why),
             _ => None,
@@ -139,7 +139,7 @@ impl Attempt<'_> {
             locals.iter_mut().zip(pod.ranks.clone()).zip(engines.into_iter().zip(inboxes))
         {
             let LocalRank { config, device, store, saver, retained } = local;
-            let origin = source.origin(&pod.config.grid, rank, std::mem::take(retained))?;
+            let origin = source.origin(&pod.config.grid, rank, std::mem::take(retained));
             let manager = Manager::resume(config.clone(), rank, placement.clone(), origin, store.buffers())
                 .map_err(|error| engine::failure(&error))?;
             let ((to_queue, tasks), (to_nccl, nccl_threads)) = (mpsc::channel(), mpsc::channel());
@@ -147,7 +147,7 @@ impl Attempt<'_> {
             let host = host.map_err(cannot_start)?.reaching(data.clone());
             let collective = D::collective(host, nccl_threads, bandwidth::probe(pod, rank));
             let checkpoint = match source {
-                Source::Checkpoint(checkpoint) => {
+                Source::Checkpoint(checkpoint, _) => {
                     Some((&**checkpoint, pod.config.grid.index(rank, Role::Model)))
                 }
                 _ => None,

@@ -36,6 +36,8 @@ pub(crate) enum Notice {
     /// The attempt of this round is over.
     Stopped(u64, Stop),
     Failed(Failure),
+    /// From this pod, with what it has to say of a store that is down.
+    Heartbeat(usize, Option<String>),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -44,7 +46,6 @@ enum Message {
     Value(Vec<u8>),
     Notice(Notice),
     Written(Box<Written>),
-    Heartbeat,
 }
 
 struct Link {
@@ -151,9 +152,9 @@ impl Group {
     }
 
     /// Until the group is closed.
-    pub fn send_heartbeats(&self) {
+    pub fn send_heartbeats(&self, pod: usize, outage: impl Fn() -> Option<String>) {
         while !self.is_closed() {
-            self.broadcast(&Message::Heartbeat);
+            self.broadcast(&Message::Notice(Notice::Heartbeat(pod, outage())));
             thread::sleep(HEARTBEAT_INTERVAL);
         }
     }
@@ -166,7 +167,6 @@ impl Group {
                 Ok(Message::Value(value)) => _ = values.send(value),
                 Ok(Message::Notice(notice)) => hear(notice),
                 Ok(Message::Written(written)) => _ = self.publisher.send(ToPublisher::Add(written)),
-                Ok(Message::Heartbeat) => {}
                 Err(error) => break error,
             }
         };

@@ -31,7 +31,7 @@ mod store;
 use std::collections::BTreeMap;
 use std::fs::{self, Permissions};
 use std::io;
-use std::net::{SocketAddr, TcpListener};
+use std::net::{Ipv6Addr, SocketAddr, TcpListener};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
@@ -96,8 +96,12 @@ impl Sidecar {
         }
         let cannot_listen =
             |on: String, error: io::Error| io::Error::other(format!("cannot listen on {on}: {error}"));
-        let listen =
-            |address| TcpListener::bind(address).map_err(|error| cannot_listen(format!("{address}"), error));
+        // A pod's address may be of either family, and IPv6's wildcard serves both where the kernel has it.
+        let listen = |address: SocketAddr| {
+            let both = address.ip().is_unspecified().then(|| (Ipv6Addr::UNSPECIFIED, address.port()).into());
+            TcpListener::bind(&[both.unwrap_or(address), address][..])
+                .map_err(|error| cannot_listen(format!("{address}"), error))
+        };
         let (peers, status) = (listen(options.peer_listen)?, listen(options.status_listen)?);
         let is_successor = fs::remove_file(socket).is_ok();
         let clients =

@@ -16,6 +16,7 @@ use crate::checkpoint::saver::Saver;
 use crate::checkpoint::share::Target;
 use crate::mailbox::Input;
 use crate::pod::Pod;
+use crate::state::stop::Cause;
 use crate::store::Store;
 
 /// How often a queue with nothing to do asks whether the launches that it has handed on have failed.
@@ -102,7 +103,10 @@ impl<D: Device> Queue<'_, D> {
                     drop(timer);
                     match performed {
                         Some(Ok(measured)) => self.report(measured),
-                        Some(Err(Error::Device(error))) => return Err(error),
+                        Some(Err(Error::Device(error))) => {
+                            self.give_up_loading(error.downcast()?);
+                            collective = None;
+                        }
                         Some(Err(error)) => {
                             collective = None;
                             self.give_up(&error);
@@ -120,22 +124,32 @@ impl<D: Device> Queue<'_, D> {
         match work {
             Work::Exchange(exchange) => collective.exchange(&resolve(&exchange, self.store)?)?,
             Work::Launch(launches) => return collective.launch(launches, self.store.in_memory()),
-            Work::Load(pieces) => pieces.iter().try_for_each(|piece| self.load(piece))?,
+            Work::Load(pieces) => self.load(&pieces)?,
             local => return Ok(self.store.run(local)?),
         }
         Ok(Vec::new())
     }
 
-    fn load(&mut self, piece: &Piece) -> io::Result<()> {
+    fn load(&mut self, pieces: &[Piece]) -> io::Result<()> {
         let (checkpoint, slice) =
             self.checkpoint.ok_or_else(|| io::Error::other("there is no checkpoint"))?;
-        let mut done = 0;
-        let read = checkpoint.read(slice, &piece.array, piece.range(), |dtype, bytes| {
-            let start = done;
-            done += bytes.len() / dtype.bytes();
-            self.store.write(&piece.region.slice(start..done), dtype, bytes)
-        });
-        read.inspect_err(|error| self.pod.fail(Failure::new(reason::CHECKPOINT_FAILED, error.to_string())))
+        let wanted: Vec<_> = pieces.iter().map(|piece| (&*piece.array, piece.range())).collect();
+        checkpoint.read(slice, &wanted, |index, start, dtype, bytes| {
+            let region = pieces[index].region.slice(start..start + bytes.len() / dtype.bytes());
+            self.store.write(&region, dtype, bytes)
+        })
+    }
+
+    /// Nothing has been committed, so after damage the next attempt can start from an earlier checkpoint.
+    fn give_up_loading(&self, error: shardkeep_checkpoint::Error) {
+        match (&error, self.checkpoint) {
+            (shardkeep_checkpoint::Error::Cancelled, _) => {}
+            (shardkeep_checkpoint::Error::Damaged(..), Some((checkpoint, _))) => self.pod.change(|state| {
+                state.end_attempt(Cause::Changed(error.to_string()));
+                state.damaged.insert(checkpoint.name.clone(), error);
+            }),
+            _ => self.pod.fail(Failure::new(reason::CHECKPOINT_FAILED, error.to_string())),
+        }
     }
 
     fn give_up(&self, error: &Error) {

@@ -9,8 +9,8 @@ use crate::layout::table::{WORD, words};
 use crate::recovery::contents::{SavedMoments, SavedState, SavedTable};
 use crate::update::custom::Blob;
 use crate::{
-    Buffer, Contents, Dtype, Error, Field, Manifest, Member, Metadata, OptimizerId, Piece, Role, SavedModel,
-    SavedTensor, Snapshot, TableId, TableSpec, TensorId, TensorSpec, Work,
+    Buffer, Contents, Dtype, Error, Field, LoopState, Manifest, Member, Metadata, OptimizerId, Piece, Role,
+    SavedModel, SavedTensor, Serial, Snapshot, TableId, TableSpec, TensorId, TensorSpec, Work,
 };
 
 const ANOTHER_URI: &str = "give the job another checkpoint.uri to start afresh";
@@ -20,17 +20,22 @@ impl Manager {
     pub(super) fn take_snapshot(&mut self) {
         let state = self.retained.metadata().zip(self.retained.loop_state(self.shards.rank));
         let Some((metadata, loop_state)) = state.filter(|_| self.commits.wants_snapshot) else { return };
-        let (contents, pieces) = self.describe(metadata);
-        let grid = &self.shards.config.grid;
-        self.queue.push(Action::Save(Snapshot {
-            serial: self.retained.committed,
+        let snapshot = self.snapshot(self.retained.committed, metadata, loop_state.clone());
+        self.queue.push(Action::Save(snapshot));
+        self.commits.wants_snapshot = false;
+    }
+
+    /// This rank's share of a commit. Its buffers have the same names on a rank that keeps a copy.
+    pub fn snapshot(&self, serial: Serial, metadata: &Metadata, loop_state: LoopState) -> Snapshot {
+        let ((contents, pieces), grid) = (self.describe(metadata), &self.shards.config.grid);
+        Snapshot {
+            serial,
             step: metadata.clock.step,
             contents: (grid.data_rank(self.shards.rank) == 0).then_some(contents),
             pieces: if grid.index(self.shards.rank, Role::Replicate) == 0 { pieces } else { Vec::new() },
-            loop_state: loop_state.clone(),
+            loop_state,
             spare_bytes: self.memory.budget.spare_bytes(&self.shards.config, &self.shards.packing.chunks),
-        }));
-        self.commits.wants_snapshot = false;
+        }
     }
 
     fn describe(&self, metadata: &Metadata) -> (Contents, Vec<Piece>) {

@@ -129,7 +129,7 @@ impl Retained {
     }
 
     /// The loop state of `rank` at the last commit.
-    pub(crate) fn loop_state(&self, rank: Rank) -> Option<&LoopState> {
+    pub fn loop_state(&self, rank: Rank) -> Option<&LoopState> {
         let candidates = (rank, step_of(self.committed))..=(rank, self.committed);
         self.loops.range(candidates).next_back().map(|(_, state)| state)
     }

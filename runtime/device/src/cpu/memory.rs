@@ -12,7 +12,10 @@ use std::sync::atomic::AtomicU64;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
-use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
+use rustix::fs::{
+    FallocateFlags, MemfdFlags, SealFlags, fallocate, fcntl_add_seals, ftruncate, memfd_create,
+};
+use rustix::io::retry_on_intr;
 use rustix::mm::{self, MprotectFlags};
 use shardkeep_core::{MAX_CHUNKS, Pins};
 
@@ -40,6 +43,10 @@ impl Memory {
     /// Zeroed, with a descriptor through which another process can map it.
     pub fn shared(bytes: usize) -> io::Result<(Self, OwnedFd)> {
         let fd = sealed_memfd(bytes)?;
+        // A page counts against the limit of whoever touches it first, which must not be the trainer.
+        if bytes > 0 {
+            retry_on_intr(|| fallocate(&fd, FallocateFlags::empty(), 0, bytes as u64))?;
+        }
         Ok((Self::open(&fd)?, fd))
     }
 
@@ -214,8 +221,9 @@ mod tests {
     }
 
     #[test]
-    fn shared_memory_cannot_be_shrunk() {
+    fn shared_memory_is_its_makers_from_the_start_and_cannot_be_shrunk() {
         let (_memory, fd) = Memory::shared(4096).unwrap();
+        assert!(rustix::fs::fstat(&fd).unwrap().st_blocks >= 4096 / 512);
         assert!(ftruncate(&fd, 0).is_err());
     }
 }

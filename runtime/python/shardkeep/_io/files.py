@@ -1,11 +1,23 @@
-"""Gives the local path of what `weights=` names: a file, an index, a folder or a model on the Hub."""
+"""Finds what `weights=` names, and where `save()` writes: on this machine, in a bucket or on the Hub."""
 
 import contextlib
 import os
 import re
+import shutil
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
-from .._native import Error, local_path, read_index
+from .._native import (
+    Bucket,
+    Error,
+    is_bucket,
+    local_path,
+    publish_folder,
+    read_index,
+    stage_folder,
+    upload_folder,
+)
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -15,8 +27,52 @@ def local(path: str | os.PathLike[str]) -> Path:
     return local_path(os.path.expanduser(path))
 
 
-def resolve(weights: str | os.PathLike[str], revision: str | None, config_name: str | None) -> Path:
+def destination(folder: str | os.PathLike[str]) -> str:
+    """A bucket's URL, or else a local path."""
+    return os.fspath(folder if is_bucket(os.fspath(folder)) else local(folder))
+
+
+@contextlib.contextmanager
+def replacing(destination: str) -> Iterator[Path]:
+    """An empty folder, whose files then replace those of the destination."""
+    if is_bucket(destination):
+        with tempfile.TemporaryDirectory(prefix="shardkeep-save-") as temporary:
+            yield Path(temporary)
+            upload_folder(Path(temporary), destination)
+        return
+    path = Path(destination)
+    staging = stage_folder(path)
+    try:
+        # PEFT updates the model card that it finds.
+        if (path / "README.md").is_file():
+            shutil.copy(path / "README.md", staging)
+        yield staging
+        publish_folder(path)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def beside(source: Path | Bucket, weights: str | os.PathLike[str], name: str) -> Iterator[Path]:
+    """Where a small file that goes with the weights can be read, if they have it."""
+    if isinstance(source, Path):
+        yield (source if source.is_dir() else source.parent) / name
+        return
+    url = os.fspath(weights).rstrip("/")
+    is_file = url.count("/") > 2 and source.size(url)
+    url = f"{url.rpartition('/')[0] if is_file else url}/{name}"
+    with tempfile.TemporaryDirectory() as temporary:
+        if size := source.size(url):
+            Path(temporary, name).write_bytes(source.read(url, 0, size))
+        yield Path(temporary, name)
+
+
+def resolve(weights: str | os.PathLike[str], revision: str | None, config_name: str | None) -> Path | Bucket:
     """`config_name` says where the model's configuration came from."""
+    if is_bucket(url := os.fspath(weights)):
+        if revision is not None:
+            raise Error(f"revision= is for a model on the Hub, but {url} is in a bucket; leave it out")
+        return Bucket(url)
     path = local(weights)
     if path.exists():
         if revision is not None:

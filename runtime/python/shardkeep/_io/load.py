@@ -1,5 +1,6 @@
 """Says where in a checkpoint each weight of a model is."""
 
+import functools
 import json
 import os
 import warnings
@@ -11,7 +12,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from .. import _torch
-from .._native import Error
+from .._native import Bucket, Error
 from .._params import quantized
 from .._params.gradients import ShardedParameter
 from .._runtime import memory, safetensors
@@ -83,8 +84,10 @@ def _locate(
         raise
     except (OSError, ValueError, RuntimeError) as error:  # A name that cannot be a path.
         raise Error(f"cannot look for the weights {weights}: {error}") from error
-    if not (found := safetensors.find(path)) and path.is_dir():
-        raise Error(f"{path} has neither {folder.WEIGHTS} nor an index; convert the weights to safetensors")
+    if not (found := safetensors.find(path)) and (isinstance(path, Bucket) or path.is_dir()):
+        raise Error(
+            f"{weights} has neither {folder.WEIGHTS} nor an index; convert the weights to safetensors"
+        )
     state = {name: t for name, t in model.state_dict(keep_vars=True).items() if isinstance(t, torch.Tensor)}
     by_name, unused = pretrained.match(model, set(state), found)
     chosen: dict[torch.Tensor, str] = {}
@@ -110,7 +113,9 @@ def _locate(
             f"and the model {_some(missing or list(state))}; shard the part that it was saved from with "
             "these weights, and wrap that afterwards"
         )
-    generation = pretrained.read_generation_config(model, path)
+    generation = pretrained.read_generation_config(
+        model, functools.partial(files.beside, path, weights), weights
+    )
     loaders = {tensor: by_name[name] for tensor, name in chosen.items()}
     return loaders, _Findings(missing=missing, unused=unused, generation=generation)
 

@@ -11,6 +11,7 @@ import json
 import re
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -154,19 +155,22 @@ def unexpectedly_missing(model: nn.Module, names: list[str]) -> list[str]:
     return [name for name in names if not any(re.search(pattern, name) for pattern in expected)]
 
 
-def read_generation_config(model: Any, weights: Path) -> dict[str, Any] | None:
+def read_generation_config(
+    model: Any, beside: Callable[[str], AbstractContextManager[Path]], weights: object
+) -> dict[str, Any] | None:
     """The settings for `generate` that are kept beside the weights."""
     if not (is_pretrained(model) and model.can_generate()):
         return None
-    source = weights if weights.is_dir() else weights.parent
     # Older checkpoints have them in the model's configuration.
     for file, options in [("generation_config.json", {}), ("config.json", {"_from_model_config": True})]:
-        if (source / file).exists():
+        with beside(file) as path:
+            if not path.exists():
+                continue
             try:
-                saved = type(model.generation_config).from_pretrained(source, file, **options)
+                saved = type(model.generation_config).from_pretrained(path.parent, file, **options)
                 return dict(json.loads(saved.to_json_string()))
             except Exception as error:
-                raise Error(f"cannot read {file} in {source}: {error}") from error
+                raise Error(f"cannot read {file} of {weights}: {error}") from error
     return None
 
 

@@ -2,7 +2,6 @@
 
 import collections
 import os
-import shutil
 import tempfile
 import weakref
 from collections.abc import Callable
@@ -13,7 +12,7 @@ import torch
 from torch import nn
 
 from .. import _torch
-from .._native import Error, publish_folder, stage_folder
+from .._native import Error
 from .._params import lost_writes, quantized
 from .._params.gradients import ShardedParameter
 from .._params.weight import Weight
@@ -88,6 +87,8 @@ def _is_whole(model: nn.Module) -> bool:
 def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     """Writes the master weights to `folder` as safetensors, on rank 0. On other ranks it does nothing.
 
+    `folder` may be an `s3://`, `gs://` or `az://` URL. The files then pass through the temporary folder.
+
     A model that has a `save_pretrained` gets the files that it would write. DTensors are put together. Where
     the script has sliced the model itself, the first rank of each slice writes to the subfolder `slice-N`.
     """
@@ -98,12 +99,12 @@ def save_with(
     write: Callable[[nn.Module, Path], None], model: nn.Module, folder: str | os.PathLike[str]
 ) -> None:
     """What `write` puts in an empty folder replaces the files in `folder`, once all of it is there."""
-    path, job = files.local(folder), session.identity
+    path, job = files.destination(folder), session.identity
     if not loop.may_save(folder) or job.data_rank != 0:
         return
     lost_writes.check(reads_all=True)
     if not _is_whole(model):
-        path /= f"slice-{job.slice}"
+        path = os.path.join(path, f"slice-{job.slice}")
     elif job.slice:
         with tempfile.TemporaryDirectory() as unused, torch.no_grad():
             return write(model, Path(unused))
@@ -113,15 +114,7 @@ def save_with(
                 f"{name} is on the meta device and has no values to save; give shard() weights= or init="
             )
     try:
-        staging = stage_folder(path)
-        try:
-            # PEFT updates the model card that it finds.
-            if (path / "README.md").is_file():
-                shutil.copy(path / "README.md", staging)
-            with torch.no_grad():
-                write(model, staging)
-            publish_folder(path)
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
+        with files.replacing(path) as staging, torch.no_grad():
+            write(model, staging)
     except OSError as error:
         raise Error(f"cannot save the model to {path}: {error}") from error

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .._native import Error, find_weights, read_header, write_header
+from .._native import Bucket, Error, find_weights, read_header, write_header
 from .device import on_host
 
 Loader = Callable[[str], torch.Tensor]
@@ -32,14 +32,25 @@ _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _AS_BYTES = " as bytes of "
 
 
-def find(source: Path) -> dict[str, Loader]:
+def find(source: Path | Bucket) -> dict[str, Loader]:
     """The tensors of a file, an index or a folder."""
+    found = source.find_weights() if isinstance(source, Bucket) else find_weights(source)
+    read: Any = functools.partial(_download, source) if isinstance(source, Bucket) else _read
     loaders: dict[str, Loader] = {}
-    for name, (path, (dtype, shape, start)) in find_weights(source).items():
+    for name, (path, (dtype, shape, start)) in found.items():
         if dtype not in _DTYPES:
             raise Error(f"{name} in {path} has the unsupported type {dtype}; use unquantized weights")
-        loaders[name] = functools.partial(_read, path, _DTYPES[dtype], shape, start)
+        loaders[name] = functools.partial(read, path, _DTYPES[dtype], shape, start)
     return loaders
+
+
+def _download(
+    bucket: Bucket, url: str, dtype: torch.dtype, shape: list[int], start: int, device: str
+) -> torch.Tensor:
+    layout = torch.empty(shape, dtype=dtype, device="meta")
+    if device == "meta" or not layout.nbytes:
+        return torch.empty_like(layout, device=device)
+    return torch.frombuffer(bucket.read(url, start, layout.nbytes), dtype=dtype).view(shape).to(device)
 
 
 def _read(path: Path, dtype: torch.dtype, shape: list[int], start: int, device: str) -> torch.Tensor:

@@ -105,7 +105,8 @@ impl Feed {
     }
 }
 
-fn cut(region: &Region) -> impl Iterator<Item = Region> {
+/// Into segments.
+pub(crate) fn cut(region: &Region) -> impl Iterator<Item = Region> {
     let (len, most) = (region.range.len(), SEGMENT_BYTES / region.dtype.bytes());
     (0..len).step_by(most).map(move |start| region.slice(start..len.min(start + most)))
 }

@@ -5,7 +5,7 @@
 //! ```
 
 mod downloads;
-mod feed;
+pub(crate) mod feed;
 pub(crate) mod publisher;
 pub(crate) mod saver;
 pub(crate) mod share;

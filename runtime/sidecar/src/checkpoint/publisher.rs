@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, mpsc};
 
-use shardkeep_checkpoint::{Error, Manifest, Name, Result, Share};
+use shardkeep_checkpoint::{Error, Manifest, Name, Result, Share, Store};
 use shardkeep_core::{Rank, Serial};
 
 use super::share::{ToPublisher, Written};
@@ -33,10 +33,13 @@ pub(crate) fn start(pod: &Arc<Pod>) -> mpsc::Sender<ToPublisher> {
                     // Earlier ones have lost a share with its pod.
                     open.retain(|&other, _| other > key);
                     match shares.map(|written| written.share.ok().filter(|_| written.uri == uri)).collect() {
-                        Some(shares) => match publish(pod, &uri, &name, shares) {
-                            Ok(()) => published = Some((uri, key.1)),
-                            Err(error) => complain(pod, &error),
-                        },
+                        Some(shares) => {
+                            match pod.stores.open(&uri).and_then(|store| publish(pod, &store, &name, shares))
+                            {
+                                Ok(()) => published = Some((uri, key.1)),
+                                Err(error) => complain(pod, &error),
+                            }
+                        }
                         // The room may be what the store lacks.
                         None => _ = pod.stores.open(&uri).and_then(|store| store.delete(&name)),
                     }
@@ -47,8 +50,8 @@ pub(crate) fn start(pod: &Arc<Pod>) -> mpsc::Sender<ToPublisher> {
     sender
 }
 
-fn publish(pod: &Pod, uri: &str, name: &Name, shares: Vec<Share>) -> Result<()> {
-    let store = pod.stores.open(uri)?;
+/// Takes the share of each rank in turn.
+pub(crate) fn publish(pod: &Pod, store: &Store, name: &Name, shares: Vec<Share>) -> Result<()> {
     store.publish(name, &Manifest::new(&pod.config.grid, shares))?;
     let (keep, earlier_error) = pod.change(|state| {
         state.note_checkpoint(name.to_string());
@@ -68,7 +71,7 @@ fn publish(pod: &Pod, uri: &str, name: &Name, shares: Vec<Share>) -> Result<()> 
 }
 
 /// The log hears only of the first error of a run of them.
-fn complain(pod: &Pod, error: &Error) {
+pub(crate) fn complain(pod: &Pod, error: &Error) {
     let earlier = pod.change(|state| state.status.progress.checkpoint_error.replace(error.to_string()));
     if earlier.is_none() {
         pod.say(format!("a checkpoint has failed: {error}"));

@@ -78,7 +78,8 @@ impl Saver {
             return Ok(());
         }
 
-        let (spare_bytes, upload) = (snapshot.spare_bytes, Upload::new(snapshot, self.rank));
+        let upload = Upload::new(snapshot, self.rank);
+        let spare_bytes = upload.spare_bytes();
         let (feed, segments) = Feed::new(upload.regions(), spare_bytes, store)?;
         (self.feed, self.spare_bytes) = (Some(feed), spare_bytes);
         let gauge = self.gauge.clone();
@@ -149,6 +150,10 @@ impl Saver {
             match self.gauge.taken_bytes.load(SeqCst) {
                 taken if taken != last.0 => last = (taken, Instant::now()),
                 _ if last.1.elapsed() > STALL_LIMIT => return false,
+                // One outage holds training up only once.
+                _ if self.gauge.has_failed.load(SeqCst) && self.pod.stores.outage().is_some() => {
+                    return false;
+                }
                 _ => thread::sleep(POLL_INTERVAL),
             }
         }

@@ -1,9 +1,9 @@
 //! Where ranks write their shares of a checkpoint, and what they tell the publisher.
 
-use std::sync::{Mutex, PoisonError, mpsc};
+use std::sync::{Arc, Mutex, PoisonError, mpsc};
 
 use serde::{Deserialize, Serialize};
-use shardkeep_checkpoint::{Name, Result, Share, Store};
+use shardkeep_checkpoint::{Health, Name, Result, Share, Store};
 use shardkeep_core::{Rank, Serial};
 
 /// What, with the step, names an attempt's checkpoints.
@@ -33,13 +33,21 @@ pub(crate) enum ToPublisher {
 
 /// The store that was last asked for, with its connections.
 #[derive(Default)]
-pub(crate) struct Stores(Mutex<Option<(String, Store)>>);
+pub(crate) struct Stores {
+    last: Mutex<Option<(String, Store)>>,
+    health: Arc<Health>,
+}
 
 impl Stores {
     pub fn open(&self, uri: &str) -> Result<Store> {
-        let mut last = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut last = self.last.lock().unwrap_or_else(PoisonError::into_inner);
         let known = last.take().filter(|(known, _)| known == uri);
-        let store = known.map_or_else(|| Store::open(uri), |(_, store)| Ok(store))?;
+        let store = known.map_or_else(|| Store::watched(uri, self.health.clone()), |(_, store)| Ok(store))?;
         Ok(last.insert((uri.to_owned(), store)).1.clone())
+    }
+
+    /// What to tell the user, if it is down.
+    pub fn outage(&self) -> Option<String> {
+        self.health.outage()
     }
 }

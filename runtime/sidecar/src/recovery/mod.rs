@@ -9,6 +9,7 @@
 //! Whatever goes wrong, all links and managers are thrown away, and only each rank's retained state is carried
 //! over. So a crashed trainer, a lost pod and a suspension are one mechanism.
 
+mod rescue;
 mod restore;
 pub(crate) mod roster;
 mod round;

@@ -1,17 +1,17 @@
 //! What an attempt starts from.
 
-use std::sync::Arc;
+use std::collections::BTreeMap;
 
-use shardkeep_checkpoint::{Checkpoint, Error};
+use shardkeep_checkpoint::Checkpoint;
 use shardkeep_core::{Grid, LoopState, Metadata, Origin, Plan, Rank, Retained, Role};
-use shardkeep_pod::{Failure, reason};
 
 /// Where the state of all ranks comes from.
 pub(crate) enum Source {
     Nothing,
     /// With the metadata of each slice.
     Memory(Plan, Vec<Metadata>),
-    Checkpoint(Arc<Checkpoint>),
+    /// With the loop state of each of this pod's ranks.
+    Checkpoint(Box<Checkpoint>, BTreeMap<Rank, LoopState>),
 }
 
 impl Source {
@@ -31,28 +31,20 @@ impl Source {
         match self {
             Self::Nothing => (0, 0),
             Self::Memory(_, metadata) => (metadata[0].clock().step, metadata[0].clock().skipped_steps),
-            Self::Checkpoint(checkpoint) => {
+            Self::Checkpoint(checkpoint, _) => {
                 (checkpoint.name.step, checkpoint.manifest.slices[0].contents.skipped_steps)
             }
         }
     }
 
-    pub fn origin(&self, grid: &Grid, rank: Rank, retained: Retained) -> Result<Origin<'_>, Failure> {
-        let (slice, data_rank) = (grid.index(rank, Role::Model), grid.data_rank(rank));
-        Ok(match self {
+    pub fn origin(&self, grid: &Grid, rank: Rank, retained: Retained) -> Origin<'_> {
+        let slice = grid.index(rank, Role::Model);
+        match self {
             Self::Nothing => Origin::Nothing,
             Self::Memory(plan, metadata) => Origin::Memory(Box::new(retained), plan, &metadata[slice]),
-            Self::Checkpoint(checkpoint) => {
-                let bytes = checkpoint.loop_state(slice, data_rank).map_err(unusable)?;
-                Origin::Checkpoint(
-                    checkpoint.manifest.slices[slice].contents.clone(),
-                    LoopState::from(&bytes[..]),
-                )
+            Self::Checkpoint(checkpoint, loops) => {
+                Origin::Checkpoint(checkpoint.manifest.slices[slice].contents.clone(), loops[&rank].clone())
             }
-        })
+        }
     }
-}
-
-pub(super) fn unusable(error: Error) -> Failure {
-    Failure::new(reason::CHECKPOINT_FAILED, error.to_string())
 }

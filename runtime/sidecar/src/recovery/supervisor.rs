@@ -7,6 +7,7 @@ use shardkeep_collective::{Channel, LinkId, Lobby};
 use shardkeep_core::{Placement, Plan};
 use shardkeep_pod::{Failure, Roster};
 
+use super::rescue;
 use super::round::{Round, cannot_connect, connect, wait};
 use crate::attempt::{Backend, LocalRank};
 use crate::checkpoint::publisher;
@@ -45,14 +46,22 @@ impl<D: Backend> Supervisor<'_, D> {
         let why = "the roster has not arrived; it comes once every pod has an address";
         wait(pod, why, |state| state.roster().is_some());
         let roster = pod.state().roster().cloned().ok_or(Abort::Regroup)?;
-        let (local, channel) = (pod.index(), Channel::Group);
-        let others = if local == 0 { 1..pod.count() } else { 0..1 };
-        let wanted = others.map(|remote| (LinkId { local, remote, channel }, roster.peers[remote])).collect();
-        let is_current =
-            |state: &State| state.roster().is_some_and(|new| new.generation == roster.generation);
+        let missing = &roster.policy.missing;
+        let members: Vec<_> = (0..pod.count()).filter(|index| !missing.contains(index)).collect();
+        let (local, (first, rest)) = (pod.index(), members.split_at(members.len().min(1)));
+        let channel = if missing.is_empty() { Channel::Group } else { Channel::Survivors(missing.len()) };
+        let others = if first == [local] { rest } else { first };
+        let wanted =
+            others.iter().map(|&remote| (LinkId { local, remote, channel }, roster.peers[remote])).collect();
+        let is_current = |state: &State| {
+            state
+                .roster()
+                .is_some_and(|new| new.generation == roster.generation && new.policy.missing == *missing)
+        };
         let links = connect(pod, &self.lobby, &roster, &wanted, is_current)?;
-        let links = links.into_iter().map(|(id, stream)| (id.remote, stream)).collect();
-        let (group, readers) = Group::new(roster.generation, pod.count(), links, self.publisher.clone())
+        let position = |pod| members.partition_point(|&member| member < pod);
+        let links = links.into_iter().map(|(id, stream)| (position(id.remote), stream)).collect();
+        let (group, readers) = Group::new(roster.generation, members.len(), links, self.publisher.clone())
             .map_err(cannot_connect)?;
         let group = Arc::new(group);
         pod.handles().group = Some(group.clone());
@@ -60,9 +69,23 @@ impl<D: Backend> Supervisor<'_, D> {
             pod.spawn("group", move |pod| listen(pod, &group, &reader));
         }
         let beating = group.clone();
-        pod.spawn("heartbeat", move |_| beating.send_heartbeats());
+        pod.state().status.outages.clear();
+        pod.spawn("heartbeat", move |pod| {
+            beating.send_heartbeats(local, || {
+                let outage = pod.stores.outage();
+                pod.state().status.outages.insert(local, outage.clone());
+                outage
+            });
+        });
         while is_current(&pod.state()) && !group.is_closed() && !pod.state().has_ended() {
-            self.run_round(&group, &roster)?;
+            if missing.is_empty() {
+                self.run_round(&group, &roster)?;
+            } else {
+                let is_done =
+                    rescue::run(pod, &group, &mut self.ranks, first == [local], self.lobby.job_name())?;
+                let pause = if is_done { Duration::MAX } else { RETRY_PAUSE };
+                pod.wait(pause, |state| !is_current(state) || group.is_closed() || state.has_ended());
+            }
         }
         Ok(())
     }
@@ -122,6 +145,7 @@ fn listen(pod: &Pod, group: &Group, reader: &Reader) {
             }
         }),
         Notice::Failed(failure) => pod.fail(failure),
+        Notice::Heartbeat(from, outage) => _ = pod.state().status.outages.insert(from, outage),
     });
     // The other links stay up for now: the pod may have hung up on a decision that others have yet to be sent.
     pod.change(|state| {

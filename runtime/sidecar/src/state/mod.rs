@@ -17,9 +17,11 @@ pub(crate) mod stop;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use shardkeep_checkpoint::{Error, Name};
 use shardkeep_core::{Clock, Config, Dtype, Offload};
 use shardkeep_pod::{Failure, Outcome, Policy, Progress, Roster, reason};
 use shardkeep_protocol::ToLauncher;
@@ -67,7 +69,11 @@ pub(crate) struct State {
     /// Set once the pod has been told to stop.
     interruption: Option<Failure>,
     /// Whether there is a commit that no checkpoint is known to have.
-    has_unsaved: bool,
+    pub has_unsaved: bool,
+    /// Whether the store was named while the job ran, and has yet to pass its test.
+    pub is_store_new: bool,
+    /// The checkpoints in which this pod has found damage as it loaded them.
+    pub damaged: BTreeMap<Name, Error>,
     /// The newest that lists this pod.
     roster: Option<Arc<Roster>>,
     policy: Policy,
@@ -131,7 +137,10 @@ impl State {
     }
 
     pub fn progress(&self) -> Progress {
-        self.status.progress(self.now)
+        let progress = self.status.progress(self.now);
+        let has_store =
+            self.policy.checkpoint.is_some() && !self.is_store_new && progress.checkpoint_error.is_none();
+        Progress { can_hand_over: progress.can_hand_over.map(|has_room| has_room || has_store), ..progress }
     }
 
     pub fn set_roster(&mut self, roster: Roster) {

@@ -19,6 +19,8 @@ pub(crate) struct Status {
     pub last_saved: Option<Duration>,
     /// What holds the job up. It is shown at once, in place of any wait.
     pub alert: Option<String>,
+    /// What each pod last said of a store that is down. It is the cause of any wait.
+    pub outages: BTreeMap<usize, Option<String>>,
     waiting: BTreeMap<Rank, (Duration, String)>,
     /// The metrics of steps that have yet to commit, by step and name.
     pub early_metrics: BTreeMap<(u64, String), f64>,
@@ -27,11 +29,12 @@ pub(crate) struct Status {
 impl Status {
     pub fn progress(&self, now: Duration) -> Progress {
         let notable = self.waiting.values().find(|(since, _)| now >= *since + NOTABLE_WAIT);
+        let outage = self.outages.values().flatten().next();
         Progress {
             state_bytes: self.stats.values().map(|stats| stats.state_bytes).sum(),
             host_bytes: self.stats.values().map(|stats| stats.host_bytes).sum(),
             can_hand_over: self.can_hand_over.values().copied().min(),
-            waiting: self.alert.as_ref().or(notable.map(|(_, why)| why)).cloned(),
+            waiting: self.alert.as_ref().or(outage).or(notable.map(|(_, why)| why)).cloned(),
             ..self.progress.clone()
         }
     }
