@@ -2,6 +2,7 @@
 
 PYTHON ?= python3
 OLDEST_PYTHON ?= 3.10
+LAST_RELEASE := 6b4ea41
 BIN := .venv/bin
 UV := $(or $(shell command -v uv),$(CURDIR)/target/uv/bin/uv)
 NATIVE_SOURCES := Cargo.toml Cargo.lock $(shell find crds runtime -name '*.rs' -o -name '*.ptx' -o -name Cargo.toml)
@@ -12,7 +13,7 @@ unexport MAKEFLAGS MFLAGS
 # $(call need,CHECK,WHAT,HOW) stops with advice unless the shell command CHECK succeeds.
 need = @$(1) >/dev/null 2>&1 || { echo "shardkeep needs $(2): $(3)" >&2; exit 1; }
 
-.PHONY: help setup demo demo-cluster image wheel lint check test test-cluster test-local test-cuda test-wheel bench ptx gpu-bundle gpu-check rust
+.PHONY: help setup demo demo-cluster image wheel lint check test test-cluster test-local test-cuda test-wheel test-upgrade bench ptx gpu-bundle gpu-check rust
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{ printf "make %-13s %s\n", $$1, $$2 }'
@@ -75,6 +76,16 @@ test-wheel: wheel ## the wheel, in an empty environment with the oldest Python a
 	"$(UV)" venv --quiet --clear --python $(OLDEST_PYTHON) target/oldest
 	"$(UV)" pip install --quiet --compile-bytecode --python target/oldest --group oldest target/wheels/*.whl
 	target/oldest/bin/pytest --ignore=tests/e2e
+
+test-upgrade: image target/released/target/image.tar ## a running job, through helm upgrade from the last release
+	$(BIN)/pytest tests/e2e/upgrade.py
+
+target/released/target/image.tar: | rust $(BIN)/python
+	mkdir -p target/released && git archive $(LAST_RELEASE) | tar -x -m -C target/released
+	cd target/released && export PYO3_BUILD_EXTENSION_MODULE=1 PYO3_PYTHON="$(CURDIR)/$(BIN)/python" && \
+	  cargo build --locked --release --package shardkeep-python && \
+	  cp target/release/lib_native.so runtime/python/shardkeep/_native.abi3.so && \
+	  sed -i s/shardkeep:dev/shardkeep:released/ scripts/image && scripts/image
 
 ptx: .venv/.dev target/cuda-tools ## compile the CUDA kernels again
 	$(BIN)/python scripts/ptx target/cuda-tools

@@ -1,9 +1,11 @@
 """A throw-away cluster with two nodes for pods, whichever way it is made."""
 
+import contextlib
 import hashlib
 import os
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from pathlib import Path
 
 from . import tools
@@ -44,6 +46,24 @@ class Cluster(ABC):
     @abstractmethod
     def power(self, node: str, is_on: bool) -> None:
         """Freezes every process of a node, or lets them go on. To its peers that is a power cut."""
+
+    @abstractmethod
+    def iptables(self, node: str, *arguments: str) -> None:
+        """Changes a node's firewall."""
+
+    def workers(self) -> list[str]:
+        selector = "--selector=!node-role.kubernetes.io/control-plane"
+        return self.kubectl("get", "nodes", selector, "--output=jsonpath={.items[*].metadata.name}").split()
+
+    @contextlib.contextmanager
+    def kubelets_cut_off(self) -> Iterator[None]:
+        """Keeps the nodes' own programs from the API server. Their pods still reach it, and each other."""
+        rule = ["OUTPUT", "-p", "tcp", "--dport", "6443", "-j", "REJECT", "--reject-with", "tcp-reset"]
+        with contextlib.ExitStack() as undo:
+            for node in self.workers():
+                self.iptables(node, "--wait", "--insert", *rule)
+                undo.callback(self.iptables, node, "--wait", "--delete", *rule)
+            yield
 
     @property
     def environment(self) -> dict[str, str]:

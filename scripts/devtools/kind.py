@@ -39,5 +39,8 @@ class KindCluster(Cluster):
     def power(self, node: str, is_on: bool) -> None:
         run("docker", "unpause" if is_on else "pause", node)
 
+    def iptables(self, node: str, *arguments: str) -> None:
+        run("docker", "exec", node, "iptables", *arguments)
+
     def _kind(self, *arguments: object, **options) -> None:
         run(tools.client("kind"), *arguments, "--name", self.name, env=self.environment, **options)

@@ -25,6 +25,7 @@ from bench_resume import kills, loop_state
 from bench_runs import ALLOCATORS, BIN
 from bench_simulation import simulation
 from bench_soak import soak
+from bench_store import store
 from bench_training import clipping, muon, training, variants
 from bench_tuning import chunks, growth, tensors, traffic
 
@@ -90,6 +91,7 @@ PARTS = {
         large,
         history,
         recovery,
+        store,
         loop_state,
         kills,
         soak,

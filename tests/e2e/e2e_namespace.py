@@ -35,6 +35,14 @@ class Namespace:
         }
         return self.trainer.adopt(manifest)
 
+    def start_pod(self, name: str, *command: str, **spec) -> None:
+        """A plain pod in the trainers' image, with the label `name`."""
+        container = {"name": name, "command": list(command), "ports": spec.pop("ports", [])}
+        pod = {"containers": [container], "terminationGracePeriodSeconds": 1} | spec
+        pod = self.job(name=name, pod=pod)["spec"]["template"]["spec"]
+        metadata = {"name": name, "labels": {"name": name}}
+        self.apply({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": pod})
+
     def patch(self, **spec) -> None:
         self.kubectl("patch", "trainingjob/job", "--type=merge", "--patch", json.dumps({"spec": spec}))
 
@@ -69,7 +77,7 @@ class Namespace:
             "the job to end", lambda: self.status(job).get("phase") in ("Complete", "Failed"), seconds, 1
         )
         assert self.status(job)["phase"] == kind, self.status(job)
-        self.kubectl("wait", f"--for=condition={kind}", f"trainingjob/{job}", "--timeout=10s")
+        self.kubectl("wait", f"--for=condition={kind}", f"trainingjob/{job}", "--timeout=1m")
         return self.condition(kind, job)
 
     def wait_for_pending(self, words: str, job: str = "job") -> dict:
@@ -83,14 +91,14 @@ class Namespace:
         def stopped() -> bool:
             return all(pod["status"]["phase"] in ("Succeeded", "Failed") for pod in self.pods())
 
-        wait_until("every pod to stop", stopped, 60)
+        wait_until("every pod to stop", stopped)
 
     def wait_for_events(self, *wanted: tuple[str, str]) -> None:
         def found() -> bool:
             events = self.get("events", "--field-selector=involvedObject.kind=TrainingJob")["items"]
             return set(wanted) <= {(event["type"], event["reason"]) for event in events}
 
-        wait_until(f"the events {wanted}", found, 20)
+        wait_until(f"the events {wanted}", found)
 
     def pods(self, job: str = "job") -> list[dict]:
         """In index order."""

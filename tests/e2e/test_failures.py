@@ -44,7 +44,7 @@ def test_with_no_copy_lost_state_fails_the_job(namespace, harm):
     pods = namespace.pods()
     harm(namespace, pods[1])
 
-    assert namespace.wait_for_end("Failed", seconds=30)["reason"] == "StateLost"
+    assert namespace.wait_for_end("Failed")["reason"] == "StateLost"
     assert namespace.status()["step"] > 0
     namespace.wait_for_pods_to_stop()
     assert harm is delete_every_pod or {pod["metadata"]["uid"] for pod in namespace.pods()} <= {

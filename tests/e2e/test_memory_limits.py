@@ -1,6 +1,7 @@
 """1.5 GiB of state on two pods whose containers have 1.4 GiB of memory between them, PyTorch included."""
 
 import json
+import re
 
 import pytest
 
@@ -28,7 +29,8 @@ def test_a_model_larger_than_its_pods_is_refused_and_then_trains_from_disk(names
     namespace.apply(limited(namespace, name="offloaded", offload=offload))
     namespace.wait_for_end("Complete", "offloaded", seconds=300)
     for pod in namespace.pods("offloaded"):
-        result = json.loads(namespace.kubectl("logs", pod["metadata"]["name"]).splitlines()[-1])
+        log = namespace.kubectl("logs", pod["metadata"]["name"])
+        result = json.loads(re.findall(r'{"losses".*}', log)[-1])
         assert result["diskBytes"] == 768 << 20
         # Adam's first step lowers every weight by its rate, so each layer's output by 1024 times that.
         assert result["losses"][:2] == pytest.approx([1, (1 - 1024e-6) ** (2 * 96)], rel=0.01)

@@ -86,7 +86,7 @@ def test_the_status_says_why_a_job_is_stuck(namespace):
     }
     for job in [
         *stuck.values(),
-        namespace.job("-V", pod={"nodeSelector": {"no": "node"}}, startDeadlineSeconds=5),
+        namespace.job("-V", pod={"nodeSelector": {"no": "node"}}, startDeadlineSeconds=10),
     ]:
         namespace.apply(job)
     for words, job in stuck.items():

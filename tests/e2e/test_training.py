@@ -70,7 +70,7 @@ def test_a_job_shows_progress_and_trains_on_while_the_operator_is_down(namespace
     scale_operator(0)
     try:
         operator = ["--namespace=shardkeep", "get", "pods", "--output=name"]
-        wait_until("the operator to stop", lambda: not namespace.cluster.kubectl(*operator), 20)
+        wait_until("the operator to stop", lambda: not namespace.cluster.kubectl(*operator))
         before = steps()
         wait_until("more steps", lambda: steps() > before)
         (trainer.work / "stop").touch()

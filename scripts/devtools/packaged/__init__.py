@@ -12,6 +12,7 @@ network and mounts never change, pods have no route out, and one kill ends every
 
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -23,7 +24,15 @@ from ..archive import write_image
 from ..cluster import Cluster
 from ..shell import Failure, run, wait_until
 from . import cgroups
-from .layout import API_ADDRESS, NODES, PAUSE_IMAGE, SERVICES, containerd_socket, start_layer
+from .layout import (
+    API_ADDRESS,
+    NO_RESTART_RULES,
+    NODES,
+    PAUSE_IMAGE,
+    SERVICES,
+    containerd_socket,
+    start_layer,
+)
 
 FROM_DEBIAN = {
     "busybox": "busybox-static",
@@ -86,6 +95,21 @@ class PackagedCluster(Cluster):
 
     def power(self, node: str, is_on: bool) -> None:
         cgroups.freeze(json.loads((self.state / "cgroups.json").read_text())[node], not is_on)
+
+    def iptables(self, node: str, *arguments: str) -> None:
+        run("nsenter", f"--net=/proc/{self._pid()}/root/run/netns/{node}", "iptables", *arguments)
+
+    def set_restart_rules(self, is_on: bool) -> None:
+        """Has the API server start again with the feature gate ContainerRestartRules on or off."""
+        switch = self.state / NO_RESTART_RULES
+        switch.unlink(missing_ok=True) if is_on else switch.touch()
+
+        def has_restarted() -> bool:
+            metrics = self.kubectl("get", "--raw=/metrics", timeout=20)
+            found = re.search(r'feature_enabled{name="ContainerRestartRules".*} (\d)', metrics)
+            return bool(found and int(found[1]) == is_on and self.kubectl("get", "--raw=/readyz", timeout=20))
+
+        wait_until("the API server", has_restarted, pause=1)
 
     def _pid(self) -> int | None:
         """The outermost process, unless it is gone and its number has passed to another."""

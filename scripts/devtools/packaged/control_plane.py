@@ -4,10 +4,21 @@ import asyncio
 import contextlib
 import socket
 import sys
+import threading
+import time
 from pathlib import Path
 
 from ..shell import run, wait_until
-from .layout import API_ADDRESS, NODES, SERVICES, flags, require_own_namespaces, start, start_layer
+from .layout import (
+    API_ADDRESS,
+    NO_RESTART_RULES,
+    NODES,
+    SERVICES,
+    flags,
+    require_own_namespaces,
+    start,
+    start_layer,
+)
 
 
 def make_network() -> None:
@@ -25,6 +36,17 @@ def make_network() -> None:
         run("ip", "route", "add", pods, "via", address)
 
 
+def run_api_server(state: Path, arguments: list[str]) -> None:
+    switch = state / NO_RESTART_RULES
+    while True:
+        is_off = switch.exists()
+        gates = flags(feature_gates=f"ContainerRestartRules={not is_off}")
+        with start(state, "api-server", "kube-apiserver", *arguments, *gates) as server:
+            while switch.exists() == is_off:
+                time.sleep(0.5)
+            server.kill()
+
+
 def start_components(state: Path) -> None:
     pki, kubeconfig = state / "pki", state / "super-admin.conf"
     start(state, "etcd", "etcd", *flags(data_dir=state / "etcd"))
@@ -33,7 +55,6 @@ def start_components(state: Path) -> None:
         authorization_mode="RBAC",
         client_ca_file=pki / "ca.crt",
         enable_admission_plugins="OwnerReferencesPermissionEnforcement",
-        feature_gates="ContainerRestartRules=true",
         etcd_servers="http://127.0.0.1:2379",
         kubelet_client_certificate=pki / "apiserver-kubelet-client.crt",
         kubelet_client_key=pki / "apiserver-kubelet-client.key",
@@ -45,7 +66,7 @@ def start_components(state: Path) -> None:
         tls_cert_file=pki / "apiserver.crt",
         tls_private_key_file=pki / "apiserver.key",
     )
-    start(state, "api-server", "kube-apiserver", *api_server)
+    threading.Thread(target=run_api_server, args=(state, api_server), daemon=True).start()
     kubectl = [state / "tools/bin/kubectl", "--kubeconfig", kubeconfig, "--server=https://127.0.0.1:6443"]
     wait_until("the API server", lambda: run(*kubectl, "get", "--raw=/readyz"))
 
@@ -71,8 +92,9 @@ async def relay(listener: socket.socket) -> None:
                 await writer.drain()
 
     async def join(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        api_reader, api_writer = await asyncio.open_connection(API_ADDRESS, 6443)
-        await asyncio.gather(copy(reader, api_writer), copy(api_reader, writer))
+        with contextlib.closing(writer), contextlib.suppress(ConnectionError):
+            api_reader, api_writer = await asyncio.open_connection(API_ADDRESS, 6443)
+            await asyncio.gather(copy(reader, api_writer), copy(api_reader, writer))
 
     await (await asyncio.start_server(join, sock=listener)).serve_forever()
 

@@ -13,6 +13,8 @@ SERVICES = "10.82.0.0/24"
 # Node: its address, and its pods' network.
 NODES = {"node-1": ("10.80.0.11", "10.81.1.0/24"), "node-2": ("10.80.0.12", "10.81.2.0/24")}
 PAUSE_IMAGE = "localhost/pause:1"
+# While this file is in the cluster's folder, the API server runs without that feature gate.
+NO_RESTART_RULES = "no-restart-rules"
 
 
 def containerd_socket(state: Path, node: str) -> Path:
