@@ -52,7 +52,9 @@ def test_with_a_peer_copy_no_step_is_lost(namespace, operator):
 def test_a_default_job_outlives_a_drain_of_each_node_and_the_loss_of_its_secret(namespace):
     job = Job(namespace).wait_for_training()
     namespace.kubectl("delete", "secrets", "--selector=shardkeep.dev/job")
-    for node in namespace.cluster.workers():
+    # Both pods may be on one node. After the first drain, both are on the other.
+    first = job.pods()[0]["spec"]["nodeName"]
+    for node in sorted(namespace.cluster.workers(), key=lambda node: node != first):
         job.outlives(functools.partial(job.drain, node))
 
     path = f"/api/v1/namespaces/{namespace.name}/pods/{name(job.pods()[0])}:29401/proxy/status"

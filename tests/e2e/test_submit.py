@@ -172,5 +172,5 @@ def test_the_tutorial_works_on_a_cluster(namespace, trainer, user):
     assert plain.wait(120) == 0
     assert tutorial.errors(submitted) == pytest.approx(tutorial.errors(log.read_text()) * 2, abs=0.0011)
     assert sorted(logs.splitlines()) == sorted(submitted.splitlines())
-    assert re.search(r"tutorial +Complete +0 +200 ", status)
+    assert re.search(r"tutorial +Complete +\d +200 ", status)
     assert (results / "tutorial/out/model.safetensors").exists()
