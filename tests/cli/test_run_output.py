@@ -101,10 +101,10 @@ def test_a_breakpoint_outlasts_the_step_timeout(sandbox, warm_trainers):
                 breakpoint()
             optimizer.step()
     """)
-    limits = "--set=recovery={stepTimeoutSeconds: 10, maxRestarts: 0, standby: false}"
+    limits = "--set=recovery={stepTimeoutSeconds: 25, maxRestarts: 0, standby: false}"
     with Terminal(sandbox, "run", TWO, limits, *trainer, env=warm.variables) as terminal:
         wait_until(lambda: terminal.output.endswith("[rank 1] (Pdb) "), "pdb asks")
-        terminal.type("import time; time.sleep(13); print('index', index, *model.weight.shape)")
+        terminal.type("import time; time.sleep(28); print('index', index, *model.weight.shape)")
         wait_until(lambda: "[rank 1] index 1 1 1" in terminal.lines, "pdb answers")
         terminal.type("continue")
         lines = terminal.exits(0).lines

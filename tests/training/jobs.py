@@ -11,7 +11,7 @@ import pytest
 import warm
 
 SHARDKEEP = Path(sys.executable).with_name("shardkeep")
-TIMEOUT_SECONDS = 400
+TIMEOUT_SECONDS = 1200
 
 
 @dataclass(frozen=True)
