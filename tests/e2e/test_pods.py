@@ -48,6 +48,8 @@ def test_a_job_waits_for_a_taken_name_and_a_quota_and_says_so(namespace, operato
     namespace.wait_for_pending("a Service named job exists already")
     namespace.kubectl("delete", "service/job")
     assert namespace.wait_for_pending("exceeded quota: half")["reason"] == "Blocked"
+    # Each change of the first pod, as it starts, is a reason to try again.
+    wait_until("the first pod", lambda: namespace.status().get("readyPods") == 1)
     leader = operator.leader()
     start, writes = time.monotonic(), operator.count(leader, "writes_total")
     wait_until(
