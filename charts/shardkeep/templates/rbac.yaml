@@ -21,7 +21,8 @@ rules:
   - {apiGroups: [""], resources: [pods/log], verbs: [get]}
   - {apiGroups: [""], resources: [pods/resize], verbs: [patch]}
   - {apiGroups: [""], resources: [services], verbs: [get, list, watch, create]}
-  - {apiGroups: [""], resources: [configmaps], verbs: [list, watch, create, patch]}
+  # Some clusters let a roster's owner reference change only for one who could delete it.
+  - {apiGroups: [""], resources: [configmaps], verbs: [list, watch, create, patch, delete]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch, create, patch]}
   - {apiGroups: [""], resources: [secrets], verbs: [create]}
   - {apiGroups: [""], resources: [events], verbs: [list]}
