@@ -29,10 +29,10 @@ pub struct Args {
     /// The memory of each GPU [default: no limit]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     gpu_memory: Option<usize>,
-    /// What a rank can send in a second [default: as a profile measured, else 2G, or 25G between GPUs]
+    /// What a rank can send in a second [default: as a profile measured, else 2G, or 100G between GPUs]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     bandwidth: Option<usize>,
-    /// The time of one hop between ranks [default: 100, or 1000 between GPUs]
+    /// The time of one hop between ranks [default: 100]
     #[arg(long, value_name = "MICROSECONDS")]
     latency: Option<u32>,
 }
