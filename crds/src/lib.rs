@@ -31,4 +31,4 @@ pub use spec::{
     Resources, Role, Runtime, TrainingJob, TrainingJobSpec,
 };
 pub use status::{Condition, Phase, RosterStatus, TrainingJobStatus};
-pub use template::{Container, EnvVar, GPU_RESOURCE, PodMetadata, PodSpec, PodTemplate};
+pub use template::{Container, EnvVar, GPU_RESOURCE, PodMetadata, PodSpec, PodTemplate, append, literal};

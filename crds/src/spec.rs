@@ -140,12 +140,10 @@ impl TrainingJobSpec {
             max_restarts,
             peer_copies,
             step_timeout_seconds,
-            missing: Vec::new(),
             standby,
             checkpoint,
             fatal_codes,
-            suspends: false,
-            is_paused: false,
+            ..Policy::default()
         }
     }
 

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use crate::rules;
 
@@ -96,6 +96,21 @@ impl PodSpec {
     pub fn trainer_index(&self) -> usize {
         self.containers.iter().position(|container| container.name == "trainer").unwrap_or(0)
     }
+}
+
+/// Adds to a list in an object. A field that is not a list is left for the API server to refuse.
+pub fn append(list: &mut Value, items: impl IntoIterator<Item = Value>) {
+    if list.is_null() {
+        *list = json!([]);
+    }
+    if let Some(list) = list.as_array_mut() {
+        list.extend(items);
+    }
+}
+
+/// What kubelet turns into `text`. It would expand `$(NAME)`.
+pub fn literal(text: &str) -> String {
+    text.replace('$', "$$")
 }
 
 /// A rule can read only what the schema names.

@@ -3,9 +3,7 @@
 use std::path::Path;
 
 use serde_json::{Value, json};
-use shardkeep_crds::{Checkpoint, TrainingJob};
-
-use super::common::append;
+use shardkeep_crds::{Checkpoint, TrainingJob, append};
 
 const VOLUME: &str = "shardkeep-checkpoints";
 

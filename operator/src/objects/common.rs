@@ -28,13 +28,3 @@ pub(super) fn metadata(job: &TrainingJob, name: &str) -> Value {
         "ownerReferences": Vec::from_iter(owner),
     })
 }
-
-/// A field that is not a list is left for the API server to refuse.
-pub(super) fn append(list: &mut Value, items: impl IntoIterator<Item = Value>) {
-    if list.is_null() {
-        *list = json!([]);
-    }
-    if let Some(list) = list.as_array_mut() {
-        list.extend(items);
-    }
-}

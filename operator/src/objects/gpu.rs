@@ -1,9 +1,9 @@
 //! The two ways in which a pod gets its GPUs.
 
 use serde_json::{Value, json};
-use shardkeep_crds::{Device, GPU_RESOURCE, TrainingJob};
+use shardkeep_crds::{Device, GPU_RESOURCE, TrainingJob, append};
 
-use super::common::{append, metadata, shared_name};
+use super::common::{metadata, shared_name};
 
 const CLAIM: &str = "shardkeep-gpus";
 

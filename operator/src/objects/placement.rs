@@ -2,9 +2,8 @@
 
 use kube::ResourceExt;
 use serde_json::{Value, json};
-use shardkeep_crds::TrainingJob;
+use shardkeep_crds::{TrainingJob, append};
 
-use super::common::append;
 use crate::names::JOB_LABEL;
 
 pub(super) fn steer(job: &TrainingJob, spec: &mut Value) {

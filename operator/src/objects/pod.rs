@@ -4,10 +4,12 @@ use std::net::{IpAddr, SocketAddr};
 
 use kube::ResourceExt;
 use serde_json::{Value, json};
-use shardkeep_crds::{Container, Device, Offload, OffloadDevice, TrainingJob, TrainingJobSpec};
+use shardkeep_crds::{
+    Container, Device, Offload, OffloadDevice, TrainingJob, TrainingJobSpec, append, literal,
+};
 use shardkeep_pod::{SIDECAR_ENV_PREFIX, STATUS_PATH};
 
-use super::common::{append, metadata, shared_name, tag};
+use super::common::{metadata, shared_name, tag};
 use super::gpu::{self, hosts_sidecar_in_trainer};
 use super::{checkpoint, gang, placement, resources};
 use crate::names::{
@@ -257,8 +259,7 @@ fn sidecar(mut container: Value, job: &TrainingJob, index: u32, listen: IpAddr) 
     let spec = TrainingJobSpec { replicas: recorded.unwrap_or(job.spec.replicas), ..job.spec.clone() };
     let settings = spec.settings().map_err(|error| error.to_string())?;
     let flags = [
-        // `$$` keeps kubelet from reading a variable into the JSON.
-        ("--settings", json!(settings).to_string().replace('$', "$$")),
+        ("--settings", literal(&json!(settings).to_string())),
         ("--pod", index.to_string()),
         ("--socket", SOCKET.file("sidecar.sock")),
         ("--roster", ROSTER.file(ROSTER_KEY)),

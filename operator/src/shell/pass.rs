@@ -8,13 +8,13 @@ use kube::runtime::controller::Action;
 use kube::runtime::events::{Event, EventType};
 use kube::{Api, Resource, ResourceExt};
 use shardkeep_crds::{TrainingJob, TrainingJobStatus};
+use shardkeep_pod::shorten;
 
 use super::apply;
 use super::context::Context;
 use super::polls::{self, POLL_PERIOD};
 use crate::policy::{self, Observed, Reports};
 use crate::view::Cause;
-use shardkeep_pod::shorten;
 
 pub const RETRY: Duration = Duration::from_secs(5);
 /// The API server's limit.

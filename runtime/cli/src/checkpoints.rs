@@ -46,7 +46,7 @@ pub fn inspect(args: InspectArgs) -> Result<u8> {
 }
 
 pub fn export(args: ExportArgs) -> Result<u8> {
-    let out = checkpoint::folder::local(&args.folder).map_err(|error| Error::Input(error.to_string()))?;
+    let out = checkpoint::folder::local(&args.folder).map_err(Error::input)?;
     let (store, names) = find(&args.uri)?;
     for name in names {
         let checkpoint = match verified(&store, &name) {

@@ -16,6 +16,12 @@ pub enum Error {
     Checkpoint(#[from] shardkeep_checkpoint::Error),
 }
 
+impl Error {
+    pub fn input(why: impl Display) -> Self {
+        Self::Input(why.to_string())
+    }
+}
+
 pub type Result<T> = std::result::Result<T, Error>;
 
 /// For `map_err`: names the action that failed.

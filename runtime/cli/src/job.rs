@@ -21,7 +21,7 @@ pub struct JobArgs {
 impl JobArgs {
     pub fn load(&self) -> Result<(TrainingJobSpec, Settings)> {
         let spec = self.read(&self.set)?.spec;
-        let settings = spec.settings().map_err(|error| Error::Input(error.to_string()))?;
+        let settings = spec.settings().map_err(Error::input)?;
         Ok((spec, settings))
     }
 
@@ -36,7 +36,7 @@ impl JobArgs {
 
     fn read(&self, overrides: &[String]) -> Result<TrainingJob> {
         let manifest = self.filename.as_deref().map(read_manifest).transpose()?;
-        shardkeep_crds::load(manifest.as_deref(), overrides).map_err(|error| Error::Input(error.to_string()))
+        shardkeep_crds::load(manifest.as_deref(), overrides).map_err(Error::input)
     }
 }
 

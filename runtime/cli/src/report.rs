@@ -14,7 +14,7 @@ pub struct Args {
 }
 
 pub fn main(args: &Args) -> Result<u8> {
-    let recordings = profile::read(&args.path).map_err(|error| Error::Input(error.to_string()))?;
+    let recordings = profile::read(&args.path).map_err(Error::input)?;
     _ = io::stdout().write_all(profile::report(&recordings).as_bytes());
     // The report is of use even where the folder is read-only.
     match profile::write_timeline(&args.path, &recordings) {

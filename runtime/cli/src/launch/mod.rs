@@ -255,7 +255,7 @@ impl Launcher<'_> {
             // Once it has answered, its connection tells of its end.
             if self.hosted.take_if(|hosted| *hosted == pid).is_some() && self.sidecar.is_none() {
                 let message = format!("the sidecar {exit} as it started; see the trainer container's log");
-                return Some(Failure::new(reason::RUNTIME_FAILED, message));
+                return Some(Failure::runtime(message));
             }
             self.standby.take_if(|standby| standby.pid == pid);
         }
@@ -328,7 +328,7 @@ fn listen(socket: &Path, is_local: bool, tell: &dyn Fn(News)) -> Failure {
         Err(error) if is_local && error.kind() != io::ErrorKind::InvalidData => return gone(),
         Err(error) => {
             let message = format!("cannot reach the sidecar at {}: {error}; see its log", socket.display());
-            return Failure::new(reason::RUNTIME_FAILED, message);
+            return Failure::runtime(message);
         }
     };
     tell(News::Connected(sidecar.clone()));
@@ -337,7 +337,7 @@ fn listen(socket: &Path, is_local: bool, tell: &dyn Fn(News)) -> Failure {
             Ok(message) => tell(News::Message(message)),
             Err(error) if is_silent(&error) => return silent(),
             Err(error) if error.kind() == io::ErrorKind::InvalidData => {
-                return Failure::new(reason::RUNTIME_FAILED, format!("the sidecar sent {error}"));
+                return Failure::runtime(format!("the sidecar sent {error}"));
             }
             Err(_) => return gone(),
         }

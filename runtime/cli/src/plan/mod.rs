@@ -58,7 +58,7 @@ pub fn main(program: &[OsString], args: Args) -> Result<u8> {
             latency_seconds: args.latency.map_or(usual.latency_seconds, |micros| f64::from(micros) / 1e6),
         },
     };
-    let estimate = Estimate::new(&config, &workload).map_err(|error| Error::Input(error.to_string()))?;
+    let estimate = Estimate::new(&config, &workload).map_err(Error::input)?;
     let verdict = match &estimate.verdict {
         Ok(needs) if Room { ranks: 1, ..room } == Room::ANY => format!("The job sets no limit: {needs}"),
         Ok(needs) => format!("It fits: {needs}"),

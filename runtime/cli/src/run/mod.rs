@@ -22,7 +22,7 @@ use crate::console::{self, Console, Printer, describe, stdout_is_closed};
 use crate::events::{Events, signal_name};
 use crate::family::{Exit, Family};
 use crate::job::JobArgs;
-use crate::launch::command;
+use crate::launch::{JOB_FAILED, command};
 use crate::sidecar::Addresses;
 use crate::{Error, Result, launch};
 
@@ -101,8 +101,8 @@ impl End {
             Self::Job(Outcome { progress, failure: None }) => {
                 (format!("the job is complete at {}", describe(&progress)), 0)
             }
-            Self::Job(Outcome { failure: Some(failure), .. }) => (format!("the job failed: {failure}"), 1),
-            Self::Overdue(seconds) => (format!("the job failed: {}", Failure::deadline_exceeded(seconds)), 1),
+            Self::Job(Outcome { failure: Some(failure), .. }) => (format!("{JOB_FAILED}{failure}"), 1),
+            Self::Overdue(seconds) => (format!("{JOB_FAILED}{}", Failure::deadline_exceeded(seconds)), 1),
             Self::Stopped(signal) => stopped(&signal_name(signal), signal),
             Self::Quit => stopped("the debugger at a breakpoint() was quit, or had no more input", SIGINT),
         }

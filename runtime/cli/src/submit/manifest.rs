@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use k8s_openapi::ByteString;
 use serde_json::{Value, json};
-use shardkeep_crds::{Container, EnvVar, TrainingJob};
+use shardkeep_crds::{Container, EnvVar, TrainingJob, append, literal};
 
 use crate::launch::project::{Delivery, PARTS_VOLUME, VARIABLE};
 
@@ -109,17 +109,5 @@ impl Parcel<'_> {
 
     fn name(&self, index: usize) -> String {
         format!("{}-project-{}-{index}", self.job_name, self.id)
-    }
-}
-
-/// What kubelet turns into `text`. It would expand `$(NAME)`.
-pub fn literal(text: &str) -> String {
-    text.replace('$', "$$")
-}
-
-/// A field that is not a list is left for the API server to refuse.
-fn append(list: &mut Value, items: impl IntoIterator<Item = Value>) {
-    if let Some(list) = list.as_array_mut() {
-        list.extend(items);
     }
 }

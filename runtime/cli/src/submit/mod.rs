@@ -12,10 +12,10 @@ mod writes;
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
-use manifest::{Parcel, literal};
+use manifest::Parcel;
 use project::{Project, inside, size_of_file};
 use serde_json::{Value, json};
-use shardkeep_crds::{Container, TrainingJob, UNNAMED};
+use shardkeep_crds::{Container, TrainingJob, UNNAMED, literal};
 
 use crate::cluster::{self, ClusterArgs, Kubectl};
 use crate::console::{OutputArgs, Stream};
@@ -70,10 +70,10 @@ pub fn main(args: &Args) -> Result<u8> {
     parcel.attach(&mut job).map_err(Error::Input)?;
     // The name and the command have changed since the job was checked.
     let manifest = json!(job).to_string();
-    shardkeep_crds::load(Some(manifest.as_bytes()), &[]).map_err(|error| Error::Input(error.to_string()))?;
+    shardkeep_crds::load(Some(manifest.as_bytes()), &[]).map_err(Error::input)?;
     describe(&project, args.dry_run);
     if args.dry_run {
-        let yaml = serde_saphyr::to_string(&job).map_err(|error| Error::Input(error.to_string()))?;
+        let yaml = serde_saphyr::to_string(&job).map_err(Error::input)?;
         Stream::Out.write(yaml.as_bytes());
         return Ok(0);
     }
@@ -92,7 +92,7 @@ pub fn main(args: &Args) -> Result<u8> {
 /// The job as the arguments give it, without the project.
 fn job(args: &Args, root: &Path, id: &str) -> Result<TrainingJob> {
     let mut job = args.job.load_for_cluster()?;
-    let settings = job.spec.settings().map_err(|error| Error::Input(error.to_string()))?;
+    let settings = job.spec.settings().map_err(Error::input)?;
     args.output.check(settings.world_size() as usize)?;
     let given = args.name.clone().or(job.metadata.name.take().filter(|name| name != UNNAMED));
     job.metadata.name = Some(given.unwrap_or_else(|| format!("{}-{id}", stem(root))));

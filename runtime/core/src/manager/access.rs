@@ -91,7 +91,7 @@ impl Manager {
         self.save_field(chunk, field, &target.range)?;
         let slice = self.shards.config.grid.slice(self.shards.rank);
         let mut exchange = Exchange::default();
-        for &to in slice.iter().filter(|_| slice[0] == self.shards.rank) {
+        for to in self.shards.receivers_if_writer(slice[0]) {
             let parts = self
                 .shards
                 .placement

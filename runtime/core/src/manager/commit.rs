@@ -173,9 +173,7 @@ impl Manager {
             });
             self.free_spent_blobs();
             self.free_deleted();
-            std::mem::take(&mut self.commits.outdated)
-                .into_iter()
-                .try_for_each(|chunk| self.ask_for(chunk))?;
+            std::mem::take(&mut self.commits.outdated).into_iter().for_each(|chunk| self.ask_for(chunk));
         }
         Ok(())
     }

@@ -6,6 +6,7 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
+use super::access::window;
 use super::{Manager, Then, Wait};
 use crate::layout::packing::overlap;
 use crate::layout::table::{WORD, words};
@@ -104,7 +105,7 @@ impl Manager {
         }
         let blob = *self.custom.drafts.get(&key).ok_or(Error::BadMessage("a write to no such draft"))?;
         let (bytes, mut exchange) = (piece(start, bytes), Exchange::default());
-        for to in self.receivers_if_writer(writer) {
+        for to in self.shards.receivers_if_writer(writer) {
             if self.shards.placement.parts(to).contains(&blob.member) {
                 exchange.send(to, words(Buffer::Slab(WINDOW), 0..bytes.len()));
             }
@@ -122,11 +123,11 @@ impl Manager {
         self.custom.changed.insert(chunk);
         let (number, field) = (self.custom.take_number(), self.shards.exact_weights(chunk));
         let (mut exchange, mut end) = (Exchange::default(), 0);
-        for to in self.receivers_if_writer(writer) {
+        for to in self.shards.receivers_if_writer(writer) {
             for member in self.shards.placement.parts(to) {
                 if let Some(shared) = overlap(&range, &self.shards.packing.part(chunk, member)) {
                     let range = shared.start - range.start..shared.end - range.start;
-                    exchange.send(to, Region { buffer: Buffer::Slab(WINDOW), dtype: Dtype::Fp32, range });
+                    exchange.send(to, window(range));
                 }
             }
         }
@@ -143,10 +144,6 @@ impl Manager {
         }
         self.allocate_blob(number, end * Dtype::Fp32.bytes());
         exchange
-    }
-
-    fn receivers_if_writer(&self, writer: Rank) -> Vec<Rank> {
-        if writer == self.shards.rank { self.shards.config.grid.slice(writer) } else { Vec::new() }
     }
 
     /// Allocates its buffer, if this rank is to keep it.

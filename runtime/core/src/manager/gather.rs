@@ -57,7 +57,10 @@ impl Manager {
                 self.answer(Answer::Lent(needed.iter().filter_map(|&chunk| pins.pin(chunk)).collect()));
             }
         }
-        if self.weights.loading { Ok(()) } else { self.prefetch(pins) }
+        if !self.weights.loading {
+            self.prefetch(pins);
+        }
+        Ok(())
     }
 
     /// Runs the clock only while other members hold the trainer up. A gather that is ordered may be slow, or behind
@@ -76,9 +79,9 @@ impl Manager {
     fn fetch(&mut self, chunk: ChunkId, pins: Pins<'_>) -> Result<bool, Error> {
         if self.weights.cache.state(chunk).is_none() {
             let Some((pool, place)) = self.find_block(chunk, pins)? else { return Ok(false) };
-            self.want(chunk, pool, place)?;
+            self.want(chunk, pool, place);
         }
-        self.urge(chunk)?;
+        self.urge(chunk);
         Ok(true)
     }
 
@@ -103,7 +106,7 @@ impl Manager {
             }
             // A want cannot be taken back, since its order may be on the way. It can only be seen through.
             if let Some(&victim) = on_their_way.first() {
-                self.urge(victim)?;
+                self.urge(victim);
                 return Ok(None);
             }
         }
@@ -111,37 +114,38 @@ impl Manager {
         Ok(self.memory.pools.insert(Pool::Overflow, bytes).map(|place| (Pool::Overflow, place)))
     }
 
-    fn prefetch(&mut self, pins: Pins<'_>) -> Result<(), Error> {
+    fn prefetch(&mut self, pins: Pins<'_>) {
         let upcoming: Vec<_> = self.weights.forecast.upcoming().iter().take(LOOKAHEAD).copied().collect();
         let mut full = Vec::new();
         for (distance, &chunk) in upcoming.iter().enumerate() {
             let pool = self.shards.packing.chunks[chunk].pool();
             if self.weights.cache.state(chunk).is_none() && !full.contains(&pool) {
                 match self.spare_block(chunk, distance, pins) {
-                    Some(place) => self.want(chunk, pool, place)?,
+                    Some(place) => self.want(chunk, pool, place),
                     None => full.push(pool),
                 }
             }
         }
-        self.prefetch_all()?;
-        upcoming.first().map_or(Ok(()), |&next| self.urge(next))
+        self.prefetch_all();
+        if let Some(&next) = upcoming.first() {
+            self.urge(next);
+        }
     }
 
     /// On GPUs, fills a cache that holds every chunk. Ranks then gather together, whatever paths they take.
-    fn prefetch_all(&mut self) -> Result<(), Error> {
+    fn prefetch_all(&mut self) {
         let chunks = &self.shards.packing.chunks;
         if !self.queue.trainers_launch()
             || std::mem::replace(&mut self.weights.has_asked_for_all, true)
             || !self.memory.pools.growth_for_all(chunks).is_empty()
         {
-            return Ok(());
+            return;
         }
         for chunk in Vec::from_iter(self.weights.forecast.upcoming().iter().copied().chain(0..chunks.len())) {
             if let Some((pool, place)) = self.free_block(chunk) {
-                self.want(chunk, pool, place)?;
+                self.want(chunk, pool, place);
             }
         }
-        Ok(())
     }
 
     /// A block that no chunk has, unless `chunk` has one already.
@@ -188,29 +192,27 @@ impl Manager {
         }
     }
 
-    fn want(&mut self, chunk: ChunkId, pool: Pool, place: Place) -> Result<(), Error> {
+    fn want(&mut self, chunk: ChunkId, pool: Pool, place: Place) {
         self.weights.cache.insert(chunk, Block { pool, place, state: State::Wanted }, &self.weights.forecast);
         if self.pending_step().is_some() {
             self.commits.outdated.push(chunk);
-            return Ok(());
+        } else {
+            self.ask_for(chunk);
         }
-        self.ask_for(chunk)
     }
 
-    pub(super) fn ask_for(&mut self, chunk: ChunkId) -> Result<(), Error> {
+    pub(super) fn ask_for(&mut self, chunk: ChunkId) {
         self.sequencer.want(chunk, &IdSet::from_iter([self.shards.member]), false);
-        Ok(())
     }
 
     /// Stops waiting for other members to want `chunk`, unless the group is in step.
-    fn urge(&mut self, chunk: ChunkId) -> Result<(), Error> {
-        match self.weights.cache.block(chunk) {
-            Some(block) if block.state == State::Wanted && !self.weights.in_step => {
-                block.state = State::Urged;
-                self.sequencer.want(chunk, &IdSet::default(), true);
-                Ok(())
-            }
-            _ => Ok(()),
+    fn urge(&mut self, chunk: ChunkId) {
+        if let Some(block) = self.weights.cache.block(chunk)
+            && block.state == State::Wanted
+            && !self.weights.in_step
+        {
+            block.state = State::Urged;
+            self.sequencer.want(chunk, &IdSet::default(), true);
         }
     }
 
@@ -230,16 +232,13 @@ impl Manager {
     }
 
     /// Forgets the gathered copy of a chunk whose weights have changed.
-    pub(super) fn outdate(&mut self, chunk: ChunkId, pins: Pins<'_>) -> Result<(), Error> {
+    pub(super) fn outdate(&mut self, chunk: ChunkId, pins: Pins<'_>) {
         self.weights.has_asked_for_all = false;
         self.drop_block(chunk, pins);
-        match self.weights.cache.block(chunk) {
-            // The trainer still holds it, as in another thread. As in plain PyTorch, it will see the weights change.
-            Some(&mut Block { pool, place, state: State::Ready }) => {
-                pins.hide(chunk);
-                self.want(chunk, pool, place)
-            }
-            _ => Ok(()),
+        // The trainer still holds it, as in another thread. As in plain PyTorch, it will see the weights change.
+        if let Some(&mut Block { pool, place, state: State::Ready }) = self.weights.cache.block(chunk) {
+            pins.hide(chunk);
+            self.want(chunk, pool, place);
         }
     }
 

@@ -144,11 +144,7 @@ impl Manager {
         for (pusher, batch) in pushes {
             let (shares, mut exchange) = (self.shares(batch)?, Exchange::default());
             let kept = |parts: Vec<Member>| shares.iter().filter(move |share| parts.contains(&share.member));
-            for to in if *pusher == self.shards.rank {
-                self.shards.config.grid.slice(self.shards.rank)
-            } else {
-                Vec::new()
-            } {
+            for to in self.shards.receivers_if_writer(*pusher) {
                 let regions = kept(self.shards.placement.parts(to))
                     .flat_map(|share| share.at(Buffer::Slab(PUSHES), batch.offset));
                 regions.for_each(|region| exchange.send(to, region));

@@ -243,7 +243,7 @@ impl Manager {
             Some(Then::Drained) => self.submit(Kind::Drained)?,
             Some(Then::Pulled(offset)) => self.pulled(offset),
             Some(Then::Outdate(chunks, answer)) => {
-                chunks.into_iter().try_for_each(|chunk| self.outdate(chunk, pins))?;
+                chunks.into_iter().for_each(|chunk| self.outdate(chunk, pins));
                 self.answer(answer);
             }
             Some(Then::Nothing | Then::Updated) | None => {}

@@ -47,9 +47,8 @@ impl Purpose {
 
     /// What a profile calls a movement between ranks.
     pub fn label(self, (dtype, given, got): Moved, config: &Config) -> Span {
-        let purpose = self;
         let is_owned = config.layout == Layout::Owner;
-        let (name, chunk) = match purpose {
+        let (name, chunk) = match self {
             Purpose::Gather(chunk) => (if is_owned { "broadcast" } else { "all_gather" }, Some(chunk)),
             Purpose::PartialGather(chunk) => ("partial_gather", Some(chunk)),
             Purpose::Reduce(chunk) => (if is_owned { "reduce" } else { "reduce_scatter" }, chunk),
@@ -62,7 +61,7 @@ impl Purpose {
             Purpose::Push => ("push", None),
             Purpose::Other => ("exchange", None),
         };
-        let (dtype_name, scale) = match (purpose, dtype) {
+        let (dtype_name, scale) = match (self, dtype) {
             // Rows and buffers travel as bare words, whatever their type.
             (Purpose::Share | Purpose::Pull | Purpose::Push, _) => ("uint8", dtype.bytes()),
             (_, Dtype::Fp32) => ("float32", 1),
@@ -75,14 +74,14 @@ impl Purpose {
             outputs: shapes(got),
             dtype: Some(dtype_name.into()),
             bytes: (given.max(got) * dtype.bytes()) as u64,
-            group_size: match purpose {
+            group_size: match self {
                 Purpose::SumReplicas => config.grid.size(Role::Replicate),
                 Purpose::Write | Purpose::Share | Purpose::Push => {
                     config.grid.world_size() / config.grid.size(Role::Model)
                 }
                 _ => config.grid.size(Role::Shard),
             },
-            is_async: chunk.is_some() || matches!(purpose, Purpose::Reduce(_) | Purpose::Pull),
+            is_async: chunk.is_some() || matches!(self, Purpose::Reduce(_) | Purpose::Pull),
         };
         Span { chunk, traffic: Some(traffic), ..Span::new(Lane::Exchange, name) }
     }

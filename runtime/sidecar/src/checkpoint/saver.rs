@@ -61,7 +61,7 @@ impl Saver {
         drop(timer);
         let Some(uri) = self.pod.change(|state| {
             state.shares = (state.shares.0 + 1, state.shares.1 + 1);
-            state.policy().checkpoint.as_ref().map(|checkpoint| checkpoint.uri.clone())
+            state.checkpoint_uri()
         }) else {
             self.pod.change(|state| state.shares.1 -= 1);
             return Ok(());

@@ -24,8 +24,7 @@ pub(super) fn run<D: Backend>(
 ) -> std::result::Result<bool, Abort> {
     let (uri, has_unsaved, stamp) = {
         let state = pod.state();
-        let uri = state.policy().checkpoint.as_ref().map(|checkpoint| checkpoint.uri.clone());
-        (uri, state.has_unsaved, (state.now.as_millis() as u64).max(state.record.stamp.saturating_add(1)))
+        (state.checkpoint_uri(), state.has_unsaved, state.record.next_stamp(state.now))
     };
     let own = Vec::from_iter(pod.ranks.clone().zip(ranks.iter().map(|local| local.retained.report())));
     let all = group.all_gather(&(uri, has_unsaved, stamp, own))?;

@@ -100,5 +100,5 @@ fn test_store(pod: &Pod, uri: &str) {
 }
 
 fn has_uri(state: &State, uri: &str) -> bool {
-    state.policy().checkpoint.as_ref().is_some_and(|checkpoint| checkpoint.uri == uri)
+    state.checkpoint_uri().as_deref() == Some(uri)
 }

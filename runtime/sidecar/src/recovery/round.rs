@@ -146,11 +146,7 @@ impl<D: Backend> Round<'_, D> {
         }
         // No pod may begin the next round while another's news of this one is on its way.
         group.all_gather(&())?;
-        pod.change(|state| {
-            if !group.is_closed() {
-                state.forget_stop();
-            }
-        });
+        forget_stop(pod, group);
         Ok(())
     }
 
@@ -184,11 +180,7 @@ impl<D: Backend> Round<'_, D> {
             group.all_gather(&())?;
         }
         let saved = self.published(serial)?;
-        pod.change(|state| {
-            if !group.is_closed() {
-                state.forget_stop();
-            }
-        });
+        forget_stop(pod, group);
         Ok(saved)
     }
 
@@ -198,7 +190,7 @@ impl<D: Backend> Round<'_, D> {
         self.group.all_gather(&())?;
         let (answer, answered) = mpsc::channel();
         _ = self.publisher.send(ToPublisher::Ask(answer));
-        let wanted = self.pod.state().policy().checkpoint.as_ref().map(|wanted| (wanted.uri.clone(), serial));
+        let wanted = self.pod.state().checkpoint_uri().map(|uri| (uri, serial));
         let is_published = answered.recv().ok().flatten() == wanted;
         let error =
             self.pod.state().status.progress.checkpoint_error.clone().unwrap_or("it was interrupted".into());
@@ -238,6 +230,15 @@ impl<D: Backend> Round<'_, D> {
 fn announce_stop(pod: &Pod, group: &Group) {
     let Some(stop) = pod.state().stop().cloned() else { return };
     group.announce_stop(stop);
+}
+
+/// A group that has closed meanwhile has left a stop of its own, which must be reported.
+fn forget_stop(pod: &Pod, group: &Group) {
+    pod.change(|state| {
+        if !group.is_closed() {
+            state.forget_stop();
+        }
+    });
 }
 
 pub(super) fn connect(

@@ -112,7 +112,7 @@ pub(crate) fn decide(reports: &[Report]) -> Decision {
     let records = || reports.iter().map(|report| &report.record);
     let mut record = records().max_by_key(|record| record.stamp).cloned().unwrap_or_default();
     let restarts_so_far = record.past.restarts;
-    record.stamp = (now.as_millis() as u64).max(record.stamp.saturating_add(1));
+    record.stamp = record.next_stamp(now);
     record.past.step = records().map(|record| record.past.step).max().unwrap_or(0);
     record.past.checkpoint =
         record.past.checkpoint.or_else(|| records().find_map(|other| other.past.checkpoint.clone()));
@@ -145,6 +145,10 @@ pub(crate) fn decide(reports: &[Report]) -> Decision {
 }
 
 impl Record {
+    pub fn next_stamp(&self, now: Duration) -> u64 {
+        (now.as_millis() as u64).max(self.stamp.saturating_add(1))
+    }
+
     pub fn is_ending(&self) -> bool {
         self.ending.is_some()
     }

@@ -136,6 +136,10 @@ impl State {
         &self.policy
     }
 
+    pub fn checkpoint_uri(&self) -> Option<String> {
+        self.policy.checkpoint.as_ref().map(|checkpoint| checkpoint.uri.clone())
+    }
+
     pub fn progress(&self) -> Progress {
         let progress = self.status.progress(self.now);
         let has_store =

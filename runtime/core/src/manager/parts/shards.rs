@@ -48,6 +48,11 @@ impl Shards {
         usize::from(self.config.has_gpu) * self.replica * self.group.len() + self.member
     }
 
+    /// The ranks to which this one sends what `writer` writes: the slice if that is itself, and else none.
+    pub fn receivers_if_writer(&self, writer: Rank) -> Vec<Rank> {
+        if writer == self.rank { self.config.grid.slice(writer) } else { Vec::new() }
+    }
+
     /// The field that holds a chunk's weights most exactly.
     pub fn exact_weights(&self, chunk: ChunkId) -> Field {
         if self.fields.contains(&(chunk, Field::Master)) { Field::Master } else { Field::Working }
