@@ -57,6 +57,29 @@ def test_a_job_that_loses_its_state_before_its_first_checkpoint_starts_over(tmp_
     assert steps_in(tmp_path) == [3]
 
 
+EVICT_WITH_NO_STORE = """
+import psutil
+def evict(step, store=os.environ["OUT"] + "/saved"):
+    restarts = os.environ["TORCHELASTIC_RESTART_COUNT"]
+    if (step, shardkeep.rank(), restarts) == (2, 1, "0"):
+        model(torch.ones(1))
+        os.rmdir(store), open(store, "w").close()
+        words = {"launch", os.environ["SHARDKEEP_SOCKET"]}
+        [own] = [p for p in psutil.process_iter(["cmdline"]) if words <= set(p.info["cmdline"] or ())]
+        own.terminate()
+        signal.pause()
+    elif (step, shardkeep.rank(), restarts) == (2, 1, "1"):
+        os.remove(store)
+"""
+
+
+def test_a_pod_that_is_evicted_while_the_store_fails_hands_its_state_to_the_others(tmp_path):
+    evicting = script(EVICT_WITH_NO_STORE, "evict(step)")
+    result = run(tmp_path, f"checkpoint.uri={tmp_path}/saved", script=evicting)
+    result.says("a checkpoint has failed", "hands its state of step 2", "restart 1, from step 2")
+    assert steps_in(tmp_path / "saved") == [3]
+
+
 def test_the_step_timeout_covers_the_time_before_the_first_forward_pass(tmp_path):
     timeout = "recovery={stepTimeoutSeconds: 1, maxRestarts: 0}"
     hang = "while True: signal.pause()"

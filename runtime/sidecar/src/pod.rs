@@ -172,8 +172,14 @@ impl Pod {
     /// Stops the pod, after a checkpoint if there is something to save and the other pods can join in.
     pub fn leave(&self, interruption: Failure) {
         let has_to_save = self.change(|state| state.interrupt(interruption.clone()));
-        while has_to_save && !self.wait(LEAVE_TIMEOUT, State::has_ended) && self.state().is_saving() {}
+        while has_to_save && !self.wait(LEAVE_TIMEOUT, State::has_ended) && self.goes_on_saving() {}
         self.end(interruption);
+    }
+
+    /// Between a write that has failed and the hand-over, the pods decide once more.
+    fn goes_on_saving(&self) -> bool {
+        let is_due = |state: &State| state.is_saving() || state.record.has_store_failed;
+        is_due(&self.state()) && self.wait(LEAVE_TIMEOUT, |state| state.is_saving() || state.has_ended())
     }
 
     /// Ends this pod's part in the job, unless that has ended already.

@@ -130,7 +130,9 @@ impl<D: Backend> Supervisor<'_, D> {
             _ => {
                 let saved = round.save(plan.ok(), hands_over).inspect_err(|_| pod.change(State::rejoin))?;
                 pod.change(|state| state.finish_saving(&decision, saved));
-                pod.wait(RETRY_PAUSE, |state| state.is_over() || state.is_leaving());
+                pod.wait(RETRY_PAUSE, |state| {
+                    state.is_over() || state.is_leaving() || state.record.has_store_failed
+                });
             }
         }
         Ok(())

@@ -19,6 +19,8 @@ pub(crate) struct Record {
     pub owes_restart: bool,
     /// How many peer copies fit, once more have turned out not to.
     pub most_copies: Option<u32>,
+    /// Whether the last round could not write the checkpoint of the pods that leave.
+    pub has_store_failed: bool,
     /// The crashes since the job last got further: at which step, how many, and the first one's last line.
     crashes: Option<(u64, u32, String)>,
     /// Why the trainers were stopped, until they start again.
@@ -108,7 +110,7 @@ impl Decision {
 }
 
 pub(crate) fn decide(reports: &[Report]) -> Decision {
-    let (policy, now) = reports.first().and_then(|report| report.coordinator.clone()).unwrap_or_default();
+    let (mut policy, now) = reports.first().and_then(|report| report.coordinator.clone()).unwrap_or_default();
     let records = || reports.iter().map(|report| &report.record);
     let mut record = records().max_by_key(|record| record.stamp).cloned().unwrap_or_default();
     let restarts_so_far = record.past.restarts;
@@ -141,6 +143,10 @@ pub(crate) fn decide(reports: &[Report]) -> Decision {
             Next::Train(Some(record.why.take().unwrap_or("a pod was replaced".into())).filter(|_| is_restart))
         }
     };
+    // They then leave as those of a job with no store do.
+    if std::mem::take(&mut record.has_store_failed) && next == Next::LetPodsLeave {
+        policy.checkpoint = None;
+    }
     Decision { next, policy, record }
 }
 

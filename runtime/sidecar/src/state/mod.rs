@@ -372,6 +372,7 @@ impl State {
                 );
                 self.end(Some(Failure::new(reason::CHECKPOINT_FAILED, message)));
             }
+            (Next::LetPodsLeave, Some(_)) => self.record.has_store_failed = true,
             (Next::End(_) | Next::LetPodsLeave, _) if self.is_leaving() => {
                 self.end(self.interruption.clone())
             }

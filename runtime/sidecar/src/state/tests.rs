@@ -253,7 +253,7 @@ impl Job {
                 pod.task = Task::Training;
             }
             _ => {
-                let has_store = self.policy.checkpoint.is_some() && self.store_down_since.is_none();
+                let has_store = decision.policy.checkpoint.is_some() && self.store_down_since.is_none();
                 if self.is_whole && has_store && self.saved != pod.memory {
                     self.saved = pod.memory;
                     pod.state.note_checkpoint("a name".into());
@@ -290,6 +290,31 @@ fn whatever_fails_a_job_ends_and_its_outcome_is_true() {
         seen.extend([reason, job.has_started_over.then(|| "started over".into())]);
     }
     assert_eq!(seen.len(), 7, "{seen:?}");
+}
+
+#[test]
+fn a_pod_that_leaves_hands_its_state_over_once_its_checkpoint_has_failed() {
+    let job = Job {
+        policy: Policy { checkpoint: Some(Default::default()), ..Policy::default() },
+        ..Job::default()
+    };
+    let mut states = [0, 1].map(|index| job.new_pod(index).state);
+    let round = |states: &mut [State; 2]| {
+        let reports = states.each_mut().map(State::report);
+        let decision = decide(&reports);
+        for state in states.iter_mut() {
+            state.adopt(&decision);
+            state.finish_saving(&decision, Err("the store is down".into()));
+        }
+        (decision.hands_over(&reports), states.each_ref().map(State::has_ended))
+    };
+    states[1].interrupt(Failure::new(reason::INTERRUPTED, "evicted"));
+    assert_eq!(round(&mut states), (false, [false, false]));
+    assert_eq!(round(&mut states), (true, [false, true]));
+    // The next one to leave tries the store again.
+    states[1] = job.new_pod(1).state;
+    states[0].interrupt(Failure::new(reason::INTERRUPTED, "evicted"));
+    assert_eq!(round(&mut states), (false, [false, false]));
 }
 
 /// A pod whose trainers start at second 0.
