@@ -32,6 +32,8 @@ def flip_a_bit(path):
 def test_they_are_pruned_and_are_plain_safetensors(folder):
     assert steps_in(folder) == [9, 12, 15]
     assert all(load_file(path) for path in folder.glob("*/*.safetensors"))
+    (folder / "step-00000003-emptied-1").mkdir()
+    assert "emptied" not in shardkeep("inspect", folder)
     report = shardkeep("inspect", checkpoint(folder, 12))
     assert "is sound\n  step 12, written by 2 ranks" in report
     assert "History('seen', 96, 3" in report
@@ -42,8 +44,10 @@ def test_damaged_ones_are_named_and_passed_over_and_another_jobs_are_not_pruned(
 ):
     flip_a_bit(checkpoint(folder, 15) / "state-00001.safetensors")
     (checkpoint(folder, 12) / "manifest.json").unlink()
+    (folder / "step-00000018-emptied-1").mkdir()
     theirs = set(folder.iterdir())
     result = run(tmp_path, f"checkpoint={{uri: {folder}, everySteps: 2, keep: 1}}").equals(undisturbed)
+    assert "emptied" not in result.output
     result.says("state-00001.safetensors does not match its checksum", "never finished", "resuming at step 9")
     assert len(set(folder.iterdir()) - theirs) == 1
     assert theirs < set(folder.iterdir())

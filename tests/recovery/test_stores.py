@@ -65,7 +65,8 @@ def test_a_job_writes_prunes_resumes_saves_and_loads(tmp_path, request, scheme, 
     variables |= {"MODEL": f"{bucket}/a model"}
     settings = ["chunks={size: auto, cacheSize: auto}", f"checkpoint={{uri: {bucket}/a job, everySteps: 1}}"]
     trained = run(tmp_path, *settings, script=["-c", LARGE], **variables).results
-    assert shardkeep("inspect", f"{bucket}/a job", **variables).count("is sound") == 2
+    report = shardkeep("inspect", f"{bucket}/a job", **variables)
+    assert (report.count("is sound"), report.count("never finished")) == (2, 0)
     resumed = run(tmp_path, "replicas=1", *settings, script=["-c", LARGE + AND_BACK], **variables)
     torch.testing.assert_close(resumed.says("resuming at step 3").results[0], trained[0], rtol=0, atol=0)
 
@@ -131,4 +132,10 @@ def test_a_private_ca_is_trusted_only_once_it_is_named(tmp_path, seaweedfs):
 def test_a_store_that_cannot_be_listed_fails_the_job_before_it_starts_over(tmp_path, seaweedfs):
     variables = seaweedfs.s3() | {"AWS_SECRET_ACCESS_KEY": "wrong"}
     result = run(tmp_path, "checkpoint.uri=s3://bucket/job", code=1, **variables)
-    result.says("CheckpointFailed: cannot list s3://bucket/job", "403")
+    result.says("CheckpointFailed: cannot list s3://bucket/job", "403", "SignatureDoesNotMatch: ")
+    assert "<Error>" not in result.output
+
+
+def test_a_url_with_a_slash_too_few_or_too_many_is_told_so(seaweedfs):
+    for url, says in [("s3:/bucket/x", "give s3://bucket/x,"), ("s3://bucket/x//y", "two slashes in a row")]:
+        assert says in shardkeep("inspect", url, code=1, **seaweedfs.s3())

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::{Error, Result};
+use crate::{Error, Result, is_bucket};
 
 /// Inside the folder, because its parent may be another volume, or read-only.
 const STAGING: &str = ".partial";
@@ -13,6 +13,12 @@ const STAGING: &str = ".partial";
 pub fn local(path: &Path) -> Result<PathBuf> {
     let text = path.to_string_lossy();
     // Python's `Path` makes one slash of a URL's two.
+    let mended = text.replacen(":/", "://", 1);
+    if is_bucket(&mended) && !is_bucket(&text) {
+        return Err(Error::Failed(format!(
+            "{text} is a URL that has lost a slash, as in a pathlib.Path; give {mended}, as a string"
+        )));
+    }
     let is_scheme = |word: &str| word.chars().all(|c| c.is_ascii_alphanumeric() || "+-:".contains(c));
     if text.split_once(":/").is_some_and(|(scheme, _)| is_scheme(scheme)) {
         return Err(Error::Failed(format!(
@@ -93,6 +99,10 @@ mod tests {
         for path in ["s3://bucket/x", "s3:/bucket/x", "file:///x", "simplecache::gs://x", "~nobody/x"] {
             assert!(local(Path::new(path)).unwrap_err().to_string().contains(path));
         }
+        let says = |path| local(Path::new(path)).unwrap_err().to_string();
+        assert!(
+            says("s3:/bucket/x").contains("give s3://bucket/x,") && says("gs://b").contains("local path")
+        );
         assert_eq!(local(Path::new("~/x")).ok(), std::env::home_dir().map(|home| home.join("x")));
         for path in ["out", "./~", "./s3://x", "runs/12:30/x", "/a:/b"] {
             assert_eq!(local(Path::new(path)).unwrap(), Path::new(path));

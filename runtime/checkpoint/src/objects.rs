@@ -90,7 +90,8 @@ impl Objects {
         };
         let count = thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
         let runtime = runtime::Builder::new_multi_thread().worker_threads(count).enable_all().build();
-        let (prefix, runtime) = (prefix.map_err(|error| bad(&error))?, runtime.map_err(|error| bad(&error))?);
+        let (prefix, runtime) =
+            (prefix.map_err(|error| bad_path(uri, error))?, runtime.map_err(|error| bad(&error))?);
         let (threads, is_wanted) =
             (Arc::new(Threads(runtime.handle().clone(), Some(runtime))), Arc::new(|| true));
         Ok(Self { uri: shown, client, place, health, patience: Duration::ZERO, is_wanted, prefix, threads })
@@ -98,7 +99,8 @@ impl Objects {
 
     /// That of a file or folder below this one.
     pub fn path(&self, file: &str) -> Result<Path> {
-        Path::parse(format!("{}/{file}", self.prefix)).map_err(|error| self.failed("use", &error))
+        Path::parse(format!("{}/{file}", self.prefix))
+            .map_err(|error| bad_path(&format!("{}/{file}", self.uri), error))
     }
 
     pub fn list(&self, folder: &str) -> Result<ListResult> {
@@ -173,7 +175,7 @@ impl Objects {
     pub fn failed(&self, verb: &str, error: &dyn std::error::Error) -> Error {
         let (text, root) = (error.to_string(), root_cause(error));
         let root = if text.contains(&root) { String::new() } else { format!(" ({root})") };
-        Error::Failed(format!("cannot {verb} {}: {text}{root}", self.uri))
+        Error::Failed(format!("cannot {verb} {}: {}", self.uri, without_xml(text + &root)))
     }
 
     fn paths<I: IntoIterator<Item: AsRef<str>>>(&self, files: I) -> Result<std::vec::IntoIter<Path>> {
@@ -270,6 +272,36 @@ pub(crate) fn if_found<T>(answer: object_store::Result<T>) -> object_store::Resu
     }
 }
 
+fn bad_path(uri: &str, error: object_store::path::Error) -> Error {
+    Error::Failed(match error {
+        object_store::path::Error::EmptySegment { .. } => {
+            format!("cannot use {uri}: its path has two slashes in a row; remove one")
+        }
+        error => format!("cannot use {uri}: {error}"),
+    })
+}
+
+/// An error's text, with only the code and the message of the document that the store has answered with.
+fn without_xml(text: String) -> String {
+    #[derive(serde::Deserialize)]
+    #[serde(rename_all = "PascalCase")]
+    struct Answer {
+        code: String,
+        #[serde(default)]
+        message: String,
+    }
+    let shorten = || {
+        let (before, document) = text.split_at(text.find("<?xml").or(text.find("<Error"))?);
+        let (document, after) = document.split_once("</Error>")?;
+        let Answer { code, message } = quick_xml::de::from_str(&format!("{document}</Error>")).ok()?;
+        // Azure sends a byte order mark, and the request's id in further lines.
+        let (before, message) =
+            (before.trim_end_matches('\u{feff}'), message.lines().next().unwrap_or_default());
+        Some(format!("{before}{code}: {message}{}", after.trim_end()))
+    };
+    shorten().unwrap_or(text)
+}
+
 /// An absolute path with no `..` in the part that exists, which object_store would refuse.
 fn resolve(folder: &str) -> io::Result<PathBuf> {
     let folder = path::absolute(crate::folder::local(folder.as_ref()).map_err(io::Error::other)?)?;
@@ -277,4 +309,28 @@ fn resolve(folder: &str) -> io::Result<PathBuf> {
         .ancestors()
         .find_map(|base| Some(base.canonicalize().ok()?.join(folder.strip_prefix(base).ok()?)));
     Ok(found.unwrap_or(folder))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn of_a_stores_xml_only_the_code_and_the_message_are_shown() {
+        let head = r#"<?xml version="1.0" encoding="UTF-8"?>"#;
+        for body in [
+            format!(
+                "{head}\n<Error><Code>No</Code><Message>a &amp; b</Message><RequestId>1</RequestId></Error>\n"
+            ),
+            format!(
+                "\u{feff}{head}<Error>\n <Code>No</Code>\n <Message>a &amp; b\nRequestId:1</Message></Error>"
+            ),
+            "<Error><Message>a &amp; b</Message><Code>No</Code></Error>".into(),
+        ] {
+            assert_eq!(without_xml(format!("403: {body}")), "403: No: a & b");
+        }
+        for text in ["refused", "502: <Error>a proxy</Error>", "502: <?xml"] {
+            assert_eq!(without_xml(text.into()), text);
+        }
+    }
 }

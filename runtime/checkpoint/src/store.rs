@@ -48,6 +48,14 @@ impl Store {
         Ok(folders.iter().filter_map(|folder| Name::parse(folder.filename()?)).collect())
     }
 
+    /// Whether its folder is known to hold nothing. Some servers go on listing one whose files are deleted.
+    pub fn is_empty(&self, name: &Name) -> bool {
+        // Some tools mark a folder with an empty object.
+        self.objects.list(&name.to_string()).is_ok_and(|found| {
+            found.common_prefixes.is_empty() && found.objects.iter().all(|file| file.size == 0)
+        })
+    }
+
     /// Writes a small file beside the checkpoints, to see that it can.
     pub fn put_probe(&self, file: &str) -> Result<()> {
         self.objects.put(file, "probe\n")

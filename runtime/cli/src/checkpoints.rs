@@ -81,7 +81,7 @@ fn find(uri: &str) -> Result<(Store, Vec<Name>)> {
         parent
     })?;
     let mut names = store.list()?;
-    names.retain(|name| named.as_ref().is_none_or(|named| named == name));
+    names.retain(|name| named.as_ref().is_none_or(|named| named == name) && !store.is_empty(name));
     names.sort_by(|a, b| b.cmp(a));
     if names.is_empty() {
         return Err(Error::Input(format!(

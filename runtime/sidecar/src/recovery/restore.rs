@@ -141,6 +141,7 @@ fn first_sound(
         match results.into_iter().collect() {
             Ok(()) => return opened.map(Some).map_err(fail),
             Err(error @ Error::Failed(_)) => return Err(fail(error)),
+            Err(Error::Unfinished(_)) if store.is_empty(&name) => {}
             Err(error) => {
                 pod.say(format!("{error}; it is passed over"));
                 pod.state().status.progress.passed_over.get_or_insert(error.to_string());
