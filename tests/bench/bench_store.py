@@ -50,7 +50,7 @@ def store(args):
         store_servers.seaweedfs(Path(folder), is_open=True) as server,
         Relay(server.address, rate=RATE) as relay,
     ):
-        # A new server takes seconds over its first write, whatever its size.
+        # A new server may take seconds over its first write, whatever its size.
         server.ask("bucket/first", "-XPUT", "--data", "x")
         _, write = job(server.s3(relay.url))
         [key] = re.findall(r"<Key>([^<]*state-00000[^<]*)", server.ask("bucket?prefix=job"))
