@@ -162,6 +162,8 @@ def own_files(run):
         error, weights = evaluate(accelerator, model, held_out), accelerator.get_state_dict(model)
         if accelerator.is_main_process:
             torch.save(weights, out / f"epoch-{epoch}.pt")
+            torch.save(weights, out / f"latest-{epoch}.pt")
+            (out / f"latest-{epoch - 1}.pt").unlink(missing_ok=True)
             np.save(out / f"error-{epoch}.npy", error)
             with open(out / "log", "a") as log:
                 print(error, file=log)
@@ -171,6 +173,7 @@ def own_files(run):
             accelerator.save(weights, out / "best/partial")
             os.replace(out / "best/partial", out / "best/weights.pt")
     accelerator.wait_for_everyone()
+    assert [path.name for path in out.glob("latest-*")] == ["latest-2.pt"]
     return {
         "weights": [torch.load(out / name) for name in ("epoch-0.pt", "epoch-1.pt", "best/weights.pt")],
         "errors": [np.load(out / f"error-{epoch}.npy").item() for epoch in range(3)],

@@ -134,3 +134,11 @@ def test_one_from_the_middle_of_an_epoch_resumes_to_the_same_result(tmp_path, na
     for model in (each["model"] for each in (*found, *wanted)):
         del model["0.bias"], model["1.running_mean"]
     torch.testing.assert_close(found, wanted, rtol=1e-3, atol=1e-4)
+
+
+def test_one_that_says_which_loops_have_trained_skips_those_and_evaluates_again(tmp_path):
+    folder = shutil.copytree(FIXTURES / "prepared-loaders", tmp_path / "checkpoints")
+    result = run(
+        tmp_path, "replicas=1", f"checkpoint.uri={folder}", script=[FIXTURES.with_name("prepared.py")]
+    )
+    result.says("resuming at step 7", "evaluated epoch 0 on 2 batches", "scores [18, 198, 1998, 19998]")

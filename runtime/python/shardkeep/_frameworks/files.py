@@ -46,11 +46,6 @@ def copies_on_disk(folder: str | os.PathLike[str]) -> Iterator[None]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def is_behind() -> bool:
-    """Whether the code that is running belongs to a step before the job's, and comes after the first pass."""
-    return bool((resumed := replay.current()) and resumed.has_looped)
-
-
 def mute_save_pretrained(model: nn.Module) -> None:
     """After a restart, the method does nothing until the loop has caught up, as `shardkeep.save` does."""
     owner = next((kind for kind in type(model).__mro__ if "save_pretrained" in vars(kind)), None)
@@ -64,7 +59,7 @@ def _mute(owner: Any) -> None:
 
     @functools.wraps(save)
     def save_pretrained(*args: Any, **kwargs: Any) -> Any:
-        return None if is_behind() else save(*args, **kwargs)
+        return None if replay.strays() else save(*args, **kwargs)
 
     owner.save_pretrained = save_pretrained
 

@@ -23,7 +23,7 @@ from .._history import table as history
 from .._native import Error
 from .._runtime.job import report_done, say
 from .._session import session
-from . import frames, manual, passes, replay, rng, script, serialize, snapshot, state, stateful
+from . import frames, manual, passes, replay, rng, script, serialize, snapshot, state, stateful, writes
 from .cursor import Cursor, follow_loaders
 from .lost import stop
 from .nodes import Heap
@@ -494,6 +494,7 @@ def add_model(module: nn.Module, describe: Callable[[int], dict[str, Any]]) -> N
         state.restore_buffers(model, resumed.buffers)
     if session.has_sidecar and not session.shard_calls:
         follow_loaders()
+        writes.guard()
         snapshot.note_shard(passes.scopes([], has_frames=True))
         # What a script with no seed draws from here on is then the same after a restart.
         size, saved = session.identity.data_world_size, resumed and resumed.note.shard_mark
@@ -505,8 +506,7 @@ def add_model(module: nn.Module, describe: Callable[[int], dict[str, Any]]) -> N
 
 def is_repeatable() -> bool:
     """Whether a restart would run the script's code again from here, and with the same weights."""
-    resumed = replay.current()
-    return not (session[_Loop].open or (resumed and resumed.has_looped))
+    return not (session[_Loop].open or replay.is_behind())
 
 
 def may_save(folder: str | os.PathLike[str]) -> bool:
@@ -514,9 +514,8 @@ def may_save(folder: str | os.PathLike[str]) -> bool:
     loop, resumed = session[_Loop], replay.current()
     if not loop.children and len(loop.early_saves) < 64:
         loop.early_saves.append(os.fspath(folder))
-    return not resumed or not (
-        resumed.has_looped or (resumed.note.places and os.fspath(folder) in resumed.note.early_saves)
-    )
+    is_early = resumed and resumed.note.places and os.fspath(folder) in resumed.note.early_saves
+    return not (replay.strays() or is_early)
 
 
 def _warn(text: str) -> None:

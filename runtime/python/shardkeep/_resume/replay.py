@@ -37,6 +37,8 @@ class Replay:
     """Whether the script has gone on after a skipped pass without the values that this had left."""
     collectors: set[tuple[CodeType, int]] = field(default_factory=set)
     """The comprehensions in which it has."""
+    has_strayed: bool = False
+    """Whether it has gone without a value or a file of its first run, since the state was last put back."""
     told_step: int | None = None
     """What `step()` has answered before the first pass."""
     steps_left: int | None = None
@@ -44,7 +46,8 @@ class Replay:
     unused_gradients: set[int] = field(default_factory=set)
     caught_up_at: int = 0
     """`Backwards.occasions` then."""
-    at_first_pass: list[Callable[[], None]] = field(default_factory=list)
+    settle: Callable[[], None] = lambda: None
+    """Judges the files that the script has open, before the state is put back."""
     at_catch_up: list[Callable[[], None]] = field(default_factory=list)
 
     @property
@@ -74,6 +77,23 @@ def recalled() -> Replay | None:
 def current() -> Replay | None:
     """None once the script has caught up."""
     return recalled() if session.is_replaying else None
+
+
+def is_behind() -> bool:
+    """Whether the code that is running belongs to a step before the job's, and comes after the first pass."""
+    return bool((replay := current()) and replay.has_looped)
+
+
+def strays() -> bool:
+    """`is_behind`, for a call that then does something else than it did the first time."""
+    if (replay := current()) and replay.has_looped:
+        replay.has_strayed = True
+    return is_behind()
+
+
+def is_exact() -> bool:
+    """Whether the script has seen only what it saw the first time, since the state was last put back."""
+    return not (session.has_read_weights or ((replay := current()) and replay.has_strayed))
 
 
 def _check_exit() -> None:
@@ -111,7 +131,7 @@ def lacks_raw_tensors() -> bool:
 def _refuse_read() -> None:
     """Whole weights that are handed to code of an earlier step could be written over that step's files."""
     running = [scope.frame for scope in frames.scopes(script.is_script) if scope.frame]
-    if running and may_write_weights(running[-1].f_code, running[-1].f_lineno):
+    if running and may_write_weights(running[-1].f_code, running[-1].f_lineno) and strays():
         stop(
             f"line {running[-1].f_lineno} of {running[-1].f_code.co_filename} takes the state_dict() of an "
             "earlier step, and would get newer weights; save with shardkeep.save(), or loop over "
@@ -141,8 +161,7 @@ def begin(replay: Replay, open_: list[Pass], has_frames: bool) -> bool:
         session[Heap].tick = max(session[Heap].tick, replay.note.tick)
         first = replay.note.places[0]
         replay.step = Mark.decode(first.lead_in or first.start).step
-        while replay.at_first_pass:
-            replay.at_first_pass.pop()()
+    replay.settle()
     if replay.steps_left is not None:
         return True
     if path > replay.path:
@@ -210,6 +229,7 @@ def _put_back(
     hook, session.before_read = session.before_read, None
     passes.put_back(mark, open_, has_frames, keeps)
     replay.step, session.before_read, session.has_read_weights = mark.step, hook, False
+    replay.has_strayed = False
 
 
 def after_skipped(replay: Replay, this: Pass, open_: list[Pass]) -> None:
@@ -217,7 +237,7 @@ def after_skipped(replay: Replay, this: Pass, open_: list[Pass]) -> None:
     place = replay.place_at([*(parent.number for parent in open_), this.number + 1])
     if place and place.lead_in:
         return _put_back(replay, Mark.decode(place.lead_in), open_, this.has_frames)
-    replay.has_guessed = True
+    replay.has_guessed = replay.has_strayed = True
     replay.collectors |= _collectors()
     if loop := this.cursor and frames.asking_loop():
         marks = [mark for place in replay.note.places for mark in (place.lead_in, place.mark) if mark]
@@ -252,6 +272,7 @@ def repeat_step(replay: Replay, open_: list[Pass], has_frames: bool, opens_itera
         for this, (_, items, digest) in zip(open_, noted, strict=True):
             if this.cursor and not this.cursor.matches(digest):
                 stop(differs("the data of this pass", items - 1))
+    replay.settle()
     _put_back(replay, mark, open_, has_frames)
     catch_up(replay, mark)
 

@@ -160,6 +160,7 @@ def state_bytes(stored: Stored, optimizer: int) -> int:
 def read_state(stored: Stored, optimizer: int) -> torch.Tensor:
     """The bytes of a custom optimizer's state. One rank may call it alone."""
     stored.check_readable()
+    session.has_read_weights = True
     window = slab_tensor(WINDOW, torch.uint8)
     with session.window_lock:
         data = torch.empty(

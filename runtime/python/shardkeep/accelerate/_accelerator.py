@@ -16,11 +16,11 @@ from accelerate.utils import ProjectConfiguration
 from torch import nn
 from torch.optim import Optimizer
 
-from .._frameworks import files, settings, writes
+from .._frameworks import files, settings
 from .._frameworks.handover import hand_over
 from .._frameworks.loaders import make_resume
 from .._native import Error
-from .._resume import kinds, loop, replay, script
+from .._resume import kinds, loop, replay, script, writes
 from .._resume.lost import Lost
 from .._runtime.device import device
 from .._session import session
@@ -110,7 +110,7 @@ class Accelerator(ShardingAccelerator):
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
         if self._skips_weights:
             return {}
-        if files.is_behind():
+        if replay.strays():
             why = (
                 "the script uses the get_state_dict() of an earlier step, and would get newer weights; write "
                 "it with accelerator.save(), or loop over shardkeep.resumable(range(epochs))"

@@ -13,10 +13,10 @@ from lightning.fabric.wrappers import _FabricDataLoader
 from torch import nn
 from torch.optim import Optimizer
 
-from .._frameworks import files, settings, writes
+from .._frameworks import files, settings
 from .._frameworks.handover import hand_over
 from .._frameworks.loaders import make_resume
-from .._resume import kinds, loop
+from .._resume import kinds, loop, writes
 from .._session import session
 from ._job import JobStrategy, fit_precision
 

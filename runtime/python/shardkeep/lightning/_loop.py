@@ -16,10 +16,10 @@ from lightning.pytorch.loops import _FitLoop
 from lightning.pytorch.loops.fetchers import _PrefetchDataFetcher
 from lightning.pytorch.utilities.combined_loader import _SUPPORTED_MODES
 
-from .._frameworks import settings, writes
+from .._frameworks import settings
 from .._frameworks.variables import Variables
 from .._native import Error
-from .._resume import kinds, loop, rng, script
+from .._resume import kinds, loop, rng, script, writes
 from .._resume.cursor import Cursor, Position
 from .._runtime.job import report_done, say
 from .._session import session
@@ -37,7 +37,7 @@ def follow(trainer: Any) -> None:
     trainer.fit_loop.__class__ = _Fit
     trainer.fit_loop.is_restarting = session.is_replaying
     # The sanity check would write over the first epoch's results.
-    writes.guard(lambda: session.is_replaying and trainer.sanity_checking)
+    writes.guard(lambda: trainer.sanity_checking)
     # A subclass of the Trainer would be searched as the script's own, and `Progress` has its state.
     script.transient(trainer)
 
