@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
-from .._resume import loop
+from .._resume import trials
 
 T = TypeVar("T")
 
@@ -25,7 +25,7 @@ def make_resume(loader: T, **roots: Any) -> T:
 def _resuming(kind: Any) -> type:
     def iterate(loader: Any) -> Iterator[Any]:
         roots = {"loader": loader, **vars(loader)[_ROOTS]}
-        return loop.prepared(loader, functools.partial(kind.__iter__, loader), roots)
+        return trials.prepared(loader, functools.partial(kind.__iter__, loader), roots)
 
     def reduce(loader: Any, protocol: int) -> Any:
         """A copy is of the framework's own class."""

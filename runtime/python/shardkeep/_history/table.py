@@ -1,4 +1,4 @@
-"""Job-wide tables of rows, such as the historical embeddings of a graph network."""
+"""`History`, and the pushes that wait for the next commit."""
 
 import contextlib
 import operator
