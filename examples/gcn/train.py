@@ -16,6 +16,9 @@ LAYERS, HIDDEN, DROPOUT = 2, 16, 0.5
 PARTS, PARTS_PER_BATCH = 40, 10
 TRAIN, VAL, TEST = range(3)
 
+Scores = dict[int, tuple[float, float]]
+"""For each seed, the best validation accuracy and the test accuracy then."""
+
 
 class GCN(nn.Module):
     def __init__(self, graph: Partitioned, name: str, layers: int = LAYERS) -> None:
@@ -43,17 +46,6 @@ class GCN(nn.Module):
         return output
 
 
-class Scores(dict[int, tuple[float, float]]):
-    """For each seed, the best validation accuracy and the test accuracy then. A restart puts them back."""
-
-    def state_dict(self) -> dict[int, tuple[float, float]]:
-        return dict(self)
-
-    def load_state_dict(self, state: dict[int, tuple[float, float]]) -> None:
-        self.clear()
-        self.update(state)
-
-
 def own_share(parts: Tensor) -> Tensor:
     return parts[shardkeep.data_rank() :: shardkeep.data_world_size()]
 
@@ -79,10 +71,10 @@ def train(graph: Partitioned, seed: int, epochs: int, scores: Scores) -> None:
     shardkeep.shard(model, optimizer)
 
     shuffler = torch.Generator().manual_seed(seed)
-    for _ in range(epochs):
+    for _ in shardkeep.resumable(range(epochs)):
         model.train()
         order = torch.randperm(PARTS, generator=shuffler).split(PARTS_PER_BATCH)
-        for parts in shardkeep.resumable(order, scores=scores):
+        for parts in shardkeep.resumable(order):
             batch = graph.batch(own_share(parts))
             is_labelled = graph.split[batch.nodes] == TRAIN
             logits, labels = model(graph.features, batch)[is_labelled], graph.labels[batch.nodes][is_labelled]
@@ -116,7 +108,7 @@ def main() -> None:
     except (OSError, ValueError, ImportError) as error:
         parser.error(f"cannot load the graph: {error}")
 
-    scores = Scores()
+    scores: Scores = {}
     for seed in range(args.seeds):
         train(graph, seed, args.epochs, scores)
     if shardkeep.rank() == 0:

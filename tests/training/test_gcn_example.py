@@ -1,12 +1,13 @@
 """The GCN example, on a graph that is made here."""
 
 import importlib
+import os
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-from jobs import ON_DISK, TWO, on
+from jobs import ON_DISK, TWO, Job, on
 from torch.testing import assert_close
 
 import shardkeep
@@ -29,8 +30,27 @@ def generated(nodes=600, classes=4):
 
 @on(TWO)
 def test_it_learns_from_the_edges(job):
-    example.train(graphs.Partitioned(generated(), example.PARTS), 0, 20, scores := example.Scores())
+    example.train(graphs.Partitioned(generated(), example.PARTS), 0, 20, scores := {})
     assert scores[0][1] > 0.8
+
+
+def train_two_seeds():
+    """The job dies in the second. The first one's model is gone by then, so nothing may evaluate it again."""
+
+    def log(**_):
+        if (shardkeep.step(), os.environ["TORCHELASTIC_RESTART_COUNT"]) == (14, "0"):
+            os._exit(1)
+
+    shardkeep.log, graph, scores = log, graphs.Partitioned(generated(), example.PARTS), {}
+    for seed in range(2):
+        example.train(graph, seed, 2, scores)
+    print("seeds", *scores)
+
+
+def test_a_restart_in_a_later_seed_keeps_the_earlier_scores():
+    result = Job("restarting", 1, ("recovery.maxRestarts=1",)).run([sys.executable, __file__])
+    assert "restart 1" in result.stdout, result.stdout
+    assert "seeds 0 1" in result.stdout, result.stdout
 
 
 @on(TWO, ON_DISK)
@@ -73,3 +93,7 @@ def test_a_folder_is_read(tmp_path):
 def test_a_bad_line_is_named(tmp_path, changes):
     with pytest.raises(ValueError, match=r"\.tsv, line 1"):
         read(tmp_path, **changes)
+
+
+if __name__ == "__main__":
+    train_two_seeds()
