@@ -6,6 +6,7 @@ import os
 import queue
 import socket
 import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -15,19 +16,41 @@ from statistics import median
 from bench_runs import BIN, Case, environment, free_port, measure, step_seconds, stop
 from bench_tables import Target, table
 
+sys.path += [str(Path(__file__).parents[1] / name) for name in ("cli", "stores")]
+
+from bare_pods import sidecar_arguments, write_roster
+from store_relay import Relay
+
 DELAY_S, MIN_HIDDEN = 0.005, 0.8
 FOR_CHUNKS = ["weights", "gradients"]
 
 
-def start(target, *arguments):
-    threading.Thread(target=target, args=arguments, daemon=True).start()
-
-
-def carry(source, sink, delay_s):
+class SlowLink(Relay):
     """Bytes arrive late, but as fast as they were sent."""
-    in_flight = queue.SimpleQueue()
 
-    def deliver():
+    def __init__(self, address, delay_s):
+        host, port = address.split(":")
+        super().__init__((host, int(port)))
+        self.delay_s = delay_s
+
+    def copy(self, others):
+        threads = []
+        for source, sink in others.items():
+            sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            in_flight = queue.SimpleQueue()
+            for work, end in ((self.take, source), (self.deliver, sink)):
+                threads.append(threading.Thread(target=work, args=(end, in_flight), daemon=True))
+                threads[-1].start()
+        for thread in threads:
+            thread.join()
+
+    def take(self, source, in_flight):
+        with contextlib.suppress(OSError):
+            while data := source.recv(4 << 20):
+                in_flight.put((time.monotonic() + self.delay_s, data))
+        in_flight.put(None)
+
+    def deliver(self, sink, in_flight):
         with contextlib.suppress(OSError):
             for due, data in iter(in_flight.get, None):
                 if (left := due - time.monotonic()) > 0:
@@ -35,51 +58,21 @@ def carry(source, sink, delay_s):
                 sink.sendall(data)
             sink.shutdown(socket.SHUT_WR)
 
-    sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    start(deliver)
-    with contextlib.suppress(OSError):
-        while data := source.recv(4 << 20):
-            in_flight.put((time.monotonic() + delay_s, data))
-    in_flight.put(None)
-
-
-def relay(listener, address, delay_s):
-    host, port = address.split(":")
-    with contextlib.suppress(OSError):
-        while True:
-            near, far = listener.accept()[0], socket.create_connection((host, int(port)))
-            start(carry, near, far, delay_s)
-            start(carry, far, near, delay_s)
-
 
 def measure_through_relay(case, delay_s, args):
     """Starts the pods as the operator would, since `shardkeep run` writes its own roster."""
-    settings = {
-        "replicas": 2,
-        "ranksPerPod": 1,
-        "device": "cpu",
-        "precision": case.precision,
-        "chunks": {"layout": "sharded", "reduceInFp32": False},
-        "offload": {"device": "none", "parameters": False, "slots": 4},
-        "axes": [{"name": "data", "role": "shard", "size": 2}],
-    }
     with contextlib.ExitStack() as stack:
         folder, peers = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bench-"))), []
         (folder / "secret").write_bytes(os.urandom(32))
         for pod in (0, 1):
-            flags = f"--pod {pod} --socket {pod}.sock --roster roster --secret-file secret"
-            flags += " --peer-listen 127.0.0.1:0 --status-listen 127.0.0.1:0"
-            argv = [BIN / "shardkeep", "sidecar", "--settings", json.dumps(settings), *flags.split()]
+            argv = [BIN / "shardkeep", *sidecar_arguments(pod, f"{pod}.sock", 2, case.precision)]
             sidecar = subprocess.Popen(
                 argv, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True
             )
             stack.callback(stop, sidecar)
-            listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
-            start(relay, listener, json.loads(sidecar.stdout.readline())["peer"], delay_s)
-            peers.append(f"127.0.0.1:{listener.getsockname()[1]}")
-        roster = {"generation": 1, "peers": peers, "master": f"127.0.0.1:{free_port()}"}
-        (folder / "roster.new").write_text(json.dumps(roster))
-        (folder / "roster.new").rename(folder / "roster")
+            link = stack.enter_context(SlowLink(json.loads(sidecar.stdout.readline())["peer"], delay_s))
+            peers.append(f"127.0.0.1:{link.address[1]}")
+        write_roster(folder, peers, free_port())
 
         def launchers(trainer):
             flags = [[f"--socket={folder}/{pod}.sock", f"--outcome={folder}/{pod}.outcome"] for pod in (0, 1)]

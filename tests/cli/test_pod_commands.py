@@ -7,26 +7,13 @@ import socket
 import struct
 
 import pytest
+from bare_pods import sidecar_arguments, write_roster
 from cli_harness import PARKED, TIMEOUT_S, python, socket_of, wait_until
-
-SETTINGS = {
-    "replicas": 1,
-    "ranksPerPod": 1,
-    "device": "cpu",
-    "precision": "fp32",
-    "chunks": {"layout": "sharded", "reduceInFp32": False},
-    "offload": {"device": "none", "parameters": False, "slots": 4},
-    "axes": [{"name": "data", "role": "shard", "size": 1}],
-}
 
 
 def start_sidecar(sandbox, secret=b"s" * 16, pod=0):
     (sandbox.folder / "secret").write_bytes(secret)
-    flags = "--socket socket --roster roster --secret-file secret"
-    ports = "--peer-listen 127.0.0.1:0 --status-listen 127.0.0.1:0"
-    return sandbox.start(
-        "sidecar", "--settings", json.dumps(SETTINGS), *f"--pod {pod} {flags} {ports}".split()
-    )
+    return sandbox.start(*sidecar_arguments(pod, "socket"))
 
 
 def start_launcher(sandbox, trainer, *flags, **options):
@@ -43,9 +30,7 @@ def addresses(sidecar):
 def start_pod(sandbox, trainer, *flags, **options):
     """The launcher comes first, and the roster last, so each has to wait for the next."""
     launcher, sidecar = start_launcher(sandbox, trainer, *flags, **options), start_sidecar(sandbox)
-    roster = {"generation": 1, "peers": [addresses(sidecar)["peer"]], "master": "127.0.0.1:29500"}
-    (sandbox.folder / "roster.new").write_text(json.dumps(roster))
-    (sandbox.folder / "roster.new").rename(sandbox.folder / "roster")
+    write_roster(sandbox.folder, [addresses(sidecar)["peer"]], 29500)
     return sidecar, launcher
 
 
@@ -83,13 +68,13 @@ def test_a_flood_of_output_still_fits_a_termination_message(sandbox):
     assert message.endswith("the last words")
 
 
-@pytest.mark.parametrize(("victim", "reason"), [(0, "Interrupted"), (1, "Interrupted")])
-def test_a_stopped_sidecar_or_launcher_ends_the_trainers(sandbox, victim, reason):
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_stopped_sidecar_or_launcher_ends_the_trainers(sandbox, victim):
     pod = sidecar, launcher = start_pod(sandbox, PARKED)
     sandbox.wait_for_ranks(1)
     pod[victim].process.terminate()
     launcher.exits(1)
-    assert outcome(sandbox)["failure"]["reason"] == reason
+    assert outcome(sandbox)["failure"]["reason"] == "Interrupted"
     assert {process.pid for process in sandbox.processes()} <= {sidecar.process.pid}
 
 

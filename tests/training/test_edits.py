@@ -77,7 +77,7 @@ def test_lora_adapters_merge_and_unmerge(job):
 
 @on(TWO)
 @pytest.mark.parametrize("own_tables", [None, ["wte", "lm_head"]], ids=["tied", "untied"])
-@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
 def test_a_merge_sees_whether_the_embeddings_are_still_tied(job, own_tables):
     def build():
         config = transformers.GPT2Config(vocab_size=20, n_embd=16, n_layer=1, n_head=2)

@@ -117,7 +117,6 @@ def count_calls(twins):
 
 
 @on(TWO)
-@pytest.mark.filterwarnings("ignore:this step is outside shardkeep.resumable")
 def test_a_step_does_the_same_work_after_200_calls_of_shard(job):
     # A step notes the variables of this function, so they must be the same in both measurements.
     def shard_twice():

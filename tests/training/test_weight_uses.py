@@ -323,7 +323,7 @@ def test_a_write_through_data_to_a_copy_that_is_kept_stops_a_later_step_or_a_sav
 
 
 @on(TWO)
-@pytest.mark.filterwarnings("error", "ignore:this step is outside shardkeep.resumable")
+@pytest.mark.filterwarnings("error")
 def test_a_state_dict_that_is_edited_and_loaded_does_not_warn_and_is_not_kept(job):
     twins = Twins().train(steps=1)
     for model, optimizer in ((twins.model, twins.optimizer), (twins.plain, twins.plain_optimizer)):
