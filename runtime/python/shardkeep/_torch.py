@@ -58,6 +58,8 @@ PATCHED: dict[str, tuple[Any, str]] = {
     # To have weights traced as plain tensors, and to give them memory when the graph runs.
     "dynamo_value": (builder.VariableBuilder, "_wrap"),
     "dynamo_backend": (output_graph.OutputGraph, "call_user_compiler"),
+    # To refuse it before it looks into weights.
+    "compiled_autograd": (compiled_autograd.AutogradCompilerInstance, "begin_capture"),
     # To let fp32 inputs meet narrowed weights in a graph.
     "dynamo_node": (dynamo_utils, "run_node"),
     # Only inside `empty_weights`.

@@ -43,6 +43,16 @@ def install() -> None:
 
         return call
 
+    def refuse_weights(capture: Callable[..., Any]) -> Callable[..., Any]:
+        @_torch.outside_graphs
+        def call(compiler: Any, inputs: list[Any], *args: Any) -> Any:
+            if names := [weight._stored.name for value in inputs for weight in _weights_in(value)]:
+                raise Error(f"compiled autograd cannot use {names[0]}, which is sharded; turn it off")
+            return capture(compiler, inputs, *args)
+
+        return call
+
+    _torch.patch("compiled_autograd", refuse_weights)
     _torch.patch("dynamo_value", trace)
     _torch.patch("dynamo_backend", stand_between)
 

@@ -72,10 +72,15 @@ class _Casting(TorchFunctionMode):
     @_torch.not_compiled
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        name = "" if torch.compiler.is_compiling() else getattr(func, "__name__", "")
-        if dtype := _common_dtype(name, args, kwargs):
-            args, kwargs = _cast((args, kwargs), (torch.float32, working_dtype()), dtype)
+        if not torch.compiler.is_compiling() and getattr(func, "__name__", "") in _RULES:
+            args, kwargs = _cast_operands(func.__name__, args, kwargs)
         return func(*args, **kwargs)
+
+
+@_torch.outside_graphs
+def _cast_operands(function: str, args: Any, kwargs: Any) -> Any:
+    dtype = _common_dtype(function, args, kwargs)
+    return _cast((args, kwargs), (torch.float32, working_dtype()), dtype) if dtype else (args, kwargs)
 
 
 def _common_dtype(function: str, args: Any, kwargs: Any) -> torch.dtype | None:

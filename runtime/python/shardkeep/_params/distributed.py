@@ -26,6 +26,7 @@ class ShardedDTensor(ShardedParameter, DTensor):
         return sharded
 
     @classmethod
+    @_torch.outside_graphs
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if op is _torch.CAN_ASSIGN_DATA:
             return True
