@@ -205,7 +205,9 @@ def test_the_report_names_the_slow_rank_and_the_timeline_has_every_rank(job, fol
     events = json.loads((folder / "timeline.json").read_text())["traceEvents"]
     assert {e["args"]["name"] for e in events if e["name"] == "process_name"} == {"rank 0", "rank 1"}
     slices = [event for event in events if event["ph"] == "X"]
-    assert {event["cat"] for event in slices} == {"block", "wait", "exchange", "kernel"}
+    tracks = {e["args"]["name"] for e in events if e["name"] == "thread_name"}
+    assert tracks == {"trainer: compute", "trainer: waits", "sidecar: collectives", "sidecar: kernels"}
+    assert "layer" in {event["args"].get("section") for event in slices}
     assert all(a["ts"] + a["dur"] <= b["ts"] for a, b in itertools.pairwise(slices) if a["tid"] == b["tid"])
     text = report(folder).stdout
     assert "Rank 1 is slow" in text

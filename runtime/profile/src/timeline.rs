@@ -26,7 +26,7 @@ fn events_of(recording: &Recording, origin: u64) -> Vec<Value> {
         events.push(json!({"ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": args}));
         events.extend(spans.into_iter().map(|span| {
             let (ts, dur) = (micros(span.start), micros(span.end).saturating_sub(micros(span.start)));
-            json!({"ph": "X", "name": span.name, "cat": lane, "pid": pid, "tid": tid, "ts": ts, "dur": dur, "args": details(span)})
+            json!({"ph": "X", "name": span.name, "pid": pid, "tid": tid, "ts": ts, "dur": dur, "args": details(span)})
         }));
     }
     let step = |&time| json!({"ph": "i", "s": "p", "name": "step", "pid": pid, "ts": micros(time)});
@@ -64,7 +64,7 @@ fn title(lane: Lane) -> &'static str {
 
 fn details(span: &Span) -> Value {
     let mut details = span.traffic.as_ref().map_or_else(|| json!({}), |traffic| json!(traffic));
-    span.section.iter().for_each(|section| details["block"] = json!(section));
+    span.section.iter().for_each(|section| details["section"] = json!(section));
     span.chunk.iter().for_each(|chunk| details["chunk"] = json!(chunk));
     details
 }
