@@ -104,7 +104,8 @@ def test_inductor_gives_the_plain_result_and_a_new_model_finds_its_kernels_in_th
         torch.compiler.reset()
         counters.clear()
         twins = Twins(lambda: mlp(2))
-        twins.model.compile(fullgraph=True, mode="reduce-overhead")
+        # In PyTorch 2.6, `compile()` of a built-in module compiles nothing.
+        twins.model.forward = torch.compile(twins.model.forward, fullgraph=True, mode="reduce-overhead")
         twins.train()
     assert counters["inductor"]["fxgraph_cache_hit"] > 0 == counters["inductor"]["fxgraph_cache_miss"]
 

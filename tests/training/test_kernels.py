@@ -81,7 +81,6 @@ def test_a_function_takes_a_weight_through(job, kernel):
 
 
 @on(TWO)
-@pytest.mark.skipif(torch.__version__ < (2, 8), reason="older ones come with a Triton that needs setuptools")
 def test_a_triton_kernel_takes_a_weight_in_a_function_and_outside(job, monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     monkeypatch.delitem(sys.modules, "triton")

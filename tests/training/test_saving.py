@@ -69,11 +69,13 @@ def assert_same_files(ours, theirs):
 
 
 def compile_parts(model):
+    # First, or PyTorch 2.6 would take a PEFT model for the compiled one that it wraps.
+    whole = torch.compile(model)
     for module in list(model.modules()):
         for name, child in module.named_children():
             if isinstance(child, nn.LayerNorm | transformers.PreTrainedModel):
                 setattr(module, name, torch.compile(child))
-    return torch.compile(model)
+    return whole
 
 
 @on(BF16)
@@ -170,6 +172,7 @@ def test_a_distributed_checkpoint_brings_the_optimizers_state(job, folder, kind)
 
 
 @on(TWO)
+@pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="its FSDP2 needs a GPU")
 def test_training_goes_on_under_fsdp2_and_comes_back(job, folder):
     join_group()
     first, last = Twins(small).train(steps=2), Twins(small)

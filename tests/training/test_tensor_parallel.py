@@ -10,7 +10,7 @@ from jobs import SLICED, on
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, distribute_module
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     RowwiseParallel,
@@ -28,9 +28,9 @@ def block():
     return nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 256), nn.Tanh(), nn.Linear(256, WIDTH))
 
 
-def split(model, axis="model"):
+def split(model):
     return parallelize_module(
-        model, shardkeep.device_mesh()[axis], {"1": ColwiseParallel(), "3": RowwiseParallel()}
+        model, shardkeep.device_mesh()["model"], {"1": ColwiseParallel(), "3": RowwiseParallel()}
     )
 
 
@@ -151,5 +151,6 @@ def test_replicated_parameters_of_hand_written_slices_count_once(job):
 
 @on(SLICED)
 def test_a_dtensor_along_a_data_axis_is_refused(job):
+    model = distribute_module(block(), shardkeep.device_mesh()["shard"])
     with pytest.raises(shardkeep.Error, match="whose ranks take different data"):
-        shardkeep.shard(split(block(), "shard"))
+        shardkeep.shard(model)

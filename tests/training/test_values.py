@@ -69,7 +69,6 @@ def ernie():
 @on(BF16, FP16)
 @pytest.mark.parametrize("build", [t5, ernie])
 def test_what_from_pretrained_keeps_in_fp32_stays_so(job, build, folder):
-    pytest.importorskip("transformers", minversion="5.27")
     torch.manual_seed(0)
     model = build()
     once(lambda: model.save_pretrained(folder))
