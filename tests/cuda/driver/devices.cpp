@@ -91,11 +91,6 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
   return *value = setting("DOUBLE_COMPUTE_MODE", CU_COMPUTEMODE_DEFAULT), CUDA_SUCCESS;
 }
 
-CUresult cuDeviceCanAccessPeer(int* can, CUdevice device, CUdevice peer) {
-  ENTER_DEVICE(std::max(device, peer));
-  return *can = device != peer && setting("DOUBLE_PEER_ACCESS", 1), CUDA_SUCCESS;
-}
-
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
   ENTER_DEVICE(device);
   return *context = CUcontext(size_t(device) + 1), count("contexts"), CUDA_SUCCESS;
