@@ -1,8 +1,13 @@
 """A restart that runs earlier code again leaves none of the script's files with newer weights in it."""
 
+import os
+from pathlib import Path
+
 import pytest
 import torch
 from recovery_harness import run
+
+from shardkeep._resume.disk import Disk
 
 # The weight counts the steps. The first restart dies before it has caught up.
 SCRIPT = """
@@ -21,6 +26,7 @@ def weight():
 Path("settings").write_text("early")
 log = open("log", "w", buffering=1)
 print("header", file=log)
+Path("table").write_text("header\\n")
 torch.save(weight(), "first.pt")
 for epoch in shardkeep.resumable(range(3)) if "resumable" in sys.argv else range(3):
     if "resumable" in sys.argv:
@@ -39,6 +45,8 @@ for epoch in shardkeep.resumable(range(3)) if "resumable" in sys.argv else range
     with open(f"late-{epoch}", "w") as file:
         print(weight(), file=file)
     print(weight(), file=log)
+    with open("table", "a") as file:
+        print(weight(), file=file)
     Path(f"empty-{epoch}").write_text("")
     torch.save(weight(), f"epoch-{epoch}.pt")
     numpy.savetxt(f"numpy-{epoch}", [weight()], "%d")
@@ -74,6 +82,7 @@ def of_epochs(*epochs):
 
 
 EARLY = {"first.pt": "0", "best.pt": "2", "folder/inner": "2", "log": "header 2 4 6"}
+EARLY["table"] = EARLY["log"]
 
 
 def test_files_from_before_the_restart_stay_as_they_are(tmp_path):
@@ -84,7 +93,7 @@ def test_files_from_before_the_restart_stay_as_they_are(tmp_path):
 
 def test_files_that_were_lost_are_not_made_up(tmp_path):
     result, found = files(tmp_path, "empty disk")
-    assert found == of_epochs(2) | {"log": "6"}
+    assert found == of_epochs(2) | {"log": "6", "table": "header 6"}
     result.says("restart 2", f"the restart cannot write {tmp_path}/files/best.pt and ")
 
 
@@ -92,4 +101,32 @@ def test_files_that_were_lost_are_not_made_up(tmp_path):
 def test_an_epochs_input_is_written_again(tmp_path, disk):
     _, found = files(tmp_path, "resumable", disk)
     earlier = of_epochs(0, 1) | EARLY | {f"before-{epoch}": str(2 * epoch) for epoch in range(3)}
-    assert found == of_epochs(2) | {"input": "2"} | (earlier if disk == "same disk" else {"log": "6"})
+    later = {"log": "6", "table": "header 6"}
+    assert found == of_epochs(2) | {"input": "2"} | (earlier if disk == "same disk" else later)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(("mode", "text"), [("a", "newer"), ("w", "newer"), ("w", "")])
+def test_ranks_that_write_the_same_file_put_back_the_oldest(tmp_path, order, mode, text):
+    path, ranks = tmp_path / "baseline", [Disk(), Disk()]
+    path.write_text("first")
+    os.utime(path, (1e9, 1e9))
+    for rank in ranks:
+        rank.before_write(str(path), appends=mode == "a")
+        with open(path, mode) as file:
+            file.write(text if rank is ranks[0] else "newer")
+    for rank in ranks[::order]:
+        rank.undo()
+    for rank in ranks:
+        rank.end()
+    assert path.read_text() == "first"
+
+
+def test_a_header_that_is_read_back_does_not_replace_its_table(tmp_path):
+    path, disk = tmp_path / "table", Disk()
+    path.write_text("header\nrow\n")
+    disk.drafts[str(path)] = draft = disk.scratch()
+    Path(draft).write_text("header\n")
+    disk.before_read(str(path))
+    disk.end()
+    assert path.read_text() == "header\nrow\n"

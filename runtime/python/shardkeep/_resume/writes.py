@@ -21,7 +21,7 @@ import torch
 from .. import _torch
 from .._session import session
 from . import replay, script
-from .disk import Disk
+from .disk import Disk, alone
 from .lost import Lost
 
 # These write only where they are told to. Other libraries have caches and locks, which must go on working.
@@ -142,7 +142,13 @@ def _open(stock: _Call, /, file: Any, mode: str = "r", *args: Any, **kwargs: Any
         return stock(file, mode, *args, **kwargs)
     if _is_kept(path):
         return _open_draft(functools.partial(stock, file, mode, *args, **kwargs), path, "a" in mode)
-    is_free, end = disk.is_free(path), _begin_write(path, "a" in mode)
+    try:
+        with alone(path):
+            is_free, end = disk.is_free(path), _begin_write(path, "a" in mode)
+            opened = stock(file, mode, *args, **kwargs)
+    except OSError:
+        disk.undo(path)
+        raise
 
     def settle(still_open: IO[Any] | None) -> None:
         # A file that stays open into the loop is a log, and gets back the lines that it had.
@@ -151,11 +157,7 @@ def _open(stock: _Call, /, file: Any, mode: str = "r", *args: Any, **kwargs: Any
         if log:
             diverted[log] = path
 
-    try:
-        return _settled_by(settle, stock(file, mode, *args, **kwargs))
-    except OSError:
-        disk.undo(path)
-        raise
+    return _settled_by(settle, opened)
 
 
 def _open_draft(open_: _Call, path: str, appends: bool) -> IO[Any]:
