@@ -6,7 +6,10 @@ A stand-in takes kubectl's place. tests/e2e/test_submit.py has the real one.
 import base64
 import io
 import json
+import os
 import random
+import shutil
+import subprocess
 import sys
 import tarfile
 
@@ -47,6 +50,20 @@ class Cluster:
     def run(self, *args, **variables):
         return self.sandbox.start(*args, env={"PATH": str(self.folder), "HOME": str(self.folder)} | variables)
 
+    def send(self, into):
+        """Submits the folder. Returns what starts the launchers, with `into` as their volume."""
+        assert "no volume" not in self.run("submit", "--detach", "--volume=results", *TRAIN).exits(0).stderr
+        job, secrets = (json.loads(given) for _, given in self.calls[-2:])
+        (part := self.folder / "part").write_bytes(base64.b64decode(secrets["items"][0]["data"]["part"]))
+        [variable] = job["spec"]["template"]["spec"]["containers"][0]["env"]
+        delivery = json.loads(variable["value"]) | {
+            "parts": [str(part)],
+            "into": str(into),
+            "start": str(into),
+        }
+        env = {variable["name"]: json.dumps(delivery)}
+        return lambda pods=2: self.sandbox.start("run", f"--set=replicas={pods}", "--", "true", env=env)
+
     @property
     def calls(self):
         calls = self.folder / "calls"
@@ -77,6 +94,57 @@ def test_the_folder_is_sent_in_secrets_that_the_job_owns_without_what_is_ignored
         assert tar.extractfile("my données/é 1.bin").read() == noise
     assert "credentials, unless you --include it: .env, deep/.aws\n" in command.stderr
     assert "without what they lead to: link\n" in command.stderr
+    assert "the job has no volume and no checkpoint" in command.stderr
+
+
+def test_git_decides_what_is_ignored_and_credentials_stay_even_if_it_tracks_them(cluster, sandbox):
+    (cluster.folder / "git").symlink_to(shutil.which("git"))
+    (cluster.folder / "excludes").write_text("mine.yaml")
+    secret = ["data/kaggle.json", "secrets/db.yaml", "wandb_key.txt"]
+    tracked = ["pkg/data/loader.py", "data/gone.py", *secret]
+    cluster.write(dict.fromkeys([*tracked, "pkg/data/big.csv", "new/mine.yaml", "new/a.py"], "x"))
+    cluster.write({".gitignore": "data/", "new/a.py": "f'postgres://me:{password}@db:5432/x'"})
+    env = {"PATH": str(cluster.folder), "HOME": str(cluster.folder)}
+    for words in ["init"], ["config", "core.excludesFile", "~/excludes"], ["add", "--force", *tracked]:
+        subprocess.run(["git", *words], cwd=sandbox.folder, env=env, check=True)
+    (sandbox.folder / "data/gone.py").unlink()
+    _, *sent, left = cluster.run("submit", "--dry-run", *TRAIN).exits(0).stderr.splitlines()
+    assert [name.strip() for name in sent] == [".gitignore", "new/a.py", "pkg/data/loader.py", "train.py"]
+    assert left.endswith(": data/kaggle.json, secrets, wandb_key.txt")
+    assert "  new/mine.yaml\n" in cluster.run("submit", "--dry-run", "--include=.", *TRAIN).exits(0).stderr
+    command = cluster.run("submit", *TRAIN[:-1], sandbox.folder.resolve() / "train.py")
+    assert "elsewhere: write train.py" in command.exits(2).stderr
+
+
+def test_a_volume_gets_the_edits_and_keeps_all_that_submit_did_not_write(cluster, sandbox):
+    volume = cluster.folder / "volume"
+
+    def files():
+        paths = (path for path in volume.rglob("*") if path.is_file() and path.name != ".shardkeep-project")
+        return {str(path.relative_to(volume)): path.read_text() for path in paths}
+
+    cluster.write(dict.fromkeys(["out/model.pt", "out/same.pt", "old/old.py", "used.txt"], "local"))
+    launch = cluster.send(volume)
+    launch().exits(0)
+    results = {"out/model.pt": "large", "out/same.pt": "local", "out/new.pt": "large"}
+    for name, text in results.items():
+        (volume / name).write_text(text)
+    os.utime(volume / "out/same.pt", (1, 1))
+    (volume / "used.txt").unlink()
+    launch().exits(0)
+    assert files() == results | {"old/old.py": "local", "train.py": "print(1)"}
+
+    for name in "out/same.pt", "old/old.py", "used.txt":
+        (sandbox.folder / name).unlink()
+    cluster.write({"train.py": "print(2)", "out/new.pt": "local"})
+    assert "kept the volume's own out/model.pt, out/new.pt," in cluster.send(volume)().exits(0).stderr
+    assert files() == results | {"train.py": "print(2)"}
+
+    (volume / "train.py").write_text("print(3)")
+    assert "it has another train.py" in cluster.send(volume)(pods=1).exits(1).stderr
+    (volume / ".shardkeep-project").unlink()
+    assert "it has another out/model.pt" in cluster.send(volume)(pods=1).exits(1).stderr
+    assert files() == results | {"train.py": "print(3)"}
 
 
 def test_a_dry_run_prints_a_manifest_and_needs_no_cluster(cluster):
@@ -101,6 +169,13 @@ def test_a_dry_run_prints_a_manifest_and_needs_no_cluster(cluster):
         ({"train.py": "\nsave(model, 'out')"}, TRAIN, "line 2 of train.py is `save(model, 'out')`, but"),
         ({".gitignore": "*.csv", "a.csv": ""}, (*TRAIN, "--data=a.csv"), "add --include a.csv"),
         ({"hub.py": f"\nlogin('hf_{'a' * 34}')"}, TRAIN, "line 2 of hub.py looks like a key"),
+        (
+            {"db.yaml": ":".join(["db: postgres://me", "password@db/x"])},
+            TRAIN,
+            "line 1 of db.yaml looks like",
+        ),
+        ({}, (*TRAIN[:-1], "trian.py"), "the working folder has no trian.py"),
+        ({}, ("--volume=a", "--set=checkpoint.uri=ckpt", *TRAIN), "checkpoint.uri=/project/checkpoints/NAME"),
         ({"a.bin": 9 << 20, "b.bin": 1 << 20}, TRAIN, "are:\n    9.0 MiB  a.bin\n    1.0 MiB  b.bin\n"),
     ],
 )
@@ -125,7 +200,7 @@ def test_logs_merges_what_was_kept_and_names_what_was_not(cluster):
         metadata = {"labels": labels, "ownerReferences": [{"uid": uid}]}
         return {"metadata": metadata, "data": {"log": log, "missing": missing}}
 
-    assert "there is no job a" in cluster.run("logs", "a").exits(2).stderr
+    assert "there is no job a " in cluster.run("logs", "trainingjob/a").exits(2).stderr
     job = yaml.safe_load(cluster.run("submit", "--dry-run", "--set=replicas=2", *TRAIN).exits(0).stdout)
     failed = {"type": "Failed", "status": "True", "reason": "Odd", "message": "why\nand how"}
     job["metadata"]["uid"] = "u"

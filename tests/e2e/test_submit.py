@@ -165,12 +165,17 @@ def test_the_tutorial_works_on_a_cluster(namespace, trainer, user):
     # The nodes have no registry to pull the tutorial's image from.
     job = yaml.safe_load(tutorial.FILES["job.yaml"])
     del job["spec"]["template"]["spec"]["containers"][0]["image"]
-    user.write({"job.yaml": yaml.safe_dump(trainer.adopt(job))})
+    # Kubelet never starts a pod that has two volumes for one claim.
+    again = {"persistentVolumeClaim": {"claimName": "results"}}
+    job["spec"]["checkpoint"] = {"uri": "/results/checkpoints/tutorial", "volume": again}
+    user.write({"job.yaml": yaml.safe_dump(trainer.adopt(job)), "out/stale": "from part 3"})
 
     plain, log = user.start("plain.log", *tutorial.LOCAL[0])
-    submitted, status, logs, _ = (user.run(*command) for command in tutorial.ON_A_CLUSTER)
+    _, submitted, status, logs, _ = (user.run(*command) for command in tutorial.ON_A_CLUSTER)
     assert plain.wait(120) == 0
     assert tutorial.errors(submitted) == pytest.approx(tutorial.errors(log.read_text()) * 2, abs=0.0011)
     assert sorted(logs.splitlines()) == sorted(submitted.splitlines())
     assert re.search(r"tutorial +Complete +\d +200 ", status)
     assert (results / "tutorial/out/model.safetensors").exists()
+    assert not (results / "tutorial/out/stale").exists()
+    assert any((results / "checkpoints/tutorial").iterdir())

@@ -1,6 +1,7 @@
 //! The objects that a job owns, as JSON, which keeps the template fields that no Rust type knows.
 
 mod checkpoint;
+mod claims;
 mod common;
 mod gang;
 mod gpu;

@@ -11,7 +11,7 @@ use shardkeep_pod::{SIDECAR_ENV_PREFIX, STATUS_PATH};
 
 use super::common::{metadata, shared_name, tag};
 use super::gpu::{self, hosts_sidecar_in_trainer};
-use super::{checkpoint, gang, placement, resources};
+use super::{checkpoint, claims, gang, placement, resources};
 use crate::names::{
     GENERATION_LABEL, INDEX_LABEL, INJECTOR, JOB_LABEL, KILLED, LONG_GRACE_ANNOTATION, PEER_PORT,
     ROSTER_ANNOTATION, ROSTER_KEY, RUNTIME_DIR, SECRET_KEY, SIDECAR, STATUS_PORT, TRAINER_ANNOTATION,
@@ -111,6 +111,7 @@ pub fn pod(
     // After the user's own, which may take long, so that running sidecars mean a job that can start.
     append(&mut spec["initContainers"], [injector(ours)].into_iter().chain((!is_hosted).then_some(sidecar)));
     append(&mut spec["volumes"], volumes(job).into_iter().chain(offload_volume(job)));
+    claims::merge(&mut spec);
 
     Ok(json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}))
 }

@@ -118,6 +118,23 @@ fn a_checkpoint_folder_needs_a_volume_which_may_be_the_trainers() {
 }
 
 #[test]
+fn a_pod_has_one_volume_for_each_claim_and_what_was_read_only_stays_so() {
+    let mut world = World::new();
+    let volume = json!({"persistentVolumeClaim": {"claimName": "a"}});
+    world.job.spec.checkpoint = serde_json::from_value(json!({"uri": "/a/gpt2", "volume": volume})).unwrap();
+    let spec = &mut world.job.spec.template.as_mut().unwrap().spec;
+    let data = json!({"name": "data", "persistentVolumeClaim": {"claimName": "a", "readOnly": true}});
+    let other = json!({"name": "other", "persistentVolumeClaim": {"claimName": "b"}});
+    spec.rest.insert("volumes".into(), json!([data, other]));
+    spec.containers[0].rest.insert("volumeMounts".into(), json!([{"name": "data", "mountPath": "/data"}]));
+    let pod = pod_for(&world.job, 0, 1).unwrap();
+    let (volumes, mount) = (&pod["spec"]["volumes"], &pod["spec"]["containers"][0]["volumeMounts"][0]);
+    assert_eq!(volumes[0], other);
+    assert_eq!(volumes[1]["persistentVolumeClaim"], volume["persistentVolumeClaim"]);
+    assert_eq!(*mount, json!({"name": volumes[1]["name"], "mountPath": "/data", "readOnly": true}));
+}
+
+#[test]
 fn a_job_that_has_lost_every_copy_is_suspended_without_waiting_for_pods() {
     let mut world = World::with_checkpoint();
     (world.job.spec.recovery.peer_copies, world.job.spec.suspend) = (1, true);

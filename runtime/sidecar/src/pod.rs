@@ -135,7 +135,7 @@ impl Pod {
         let Some(plan) = plan.filter(|_| rank == self.ranks.start) else { return };
         let is_news = self.state().status.progress.plan.replace(plan.clone()).as_ref() != Some(&plan);
         if is_news && (self.config.chunk_bytes.is_none() || self.config.cache_bytes.is_none()) {
-            self.say(format!("the job takes {plan}"));
+            self.say(format!("memory is tuned for you, with sizes in bytes: the job takes {plan}"));
         }
     }
 

@@ -44,7 +44,10 @@ pub struct Args {
 }
 
 pub fn main(args: &Args) -> Result<u8> {
-    show(&Kubectl::new(&args.cluster)?, &args.name, &args.output, args.follow)
+    // As kubectl prints and takes it.
+    let named = args.name.split_once('/').filter(|(kind, _)| kind.to_lowercase().starts_with("trainingjob"));
+    let name = named.map_or(args.name.as_str(), |(_, name)| name);
+    show(&Kubectl::new(&args.cluster)?, name, &args.output, args.follow)
 }
 
 /// Shows a job's output, and returns the exit status.

@@ -9,6 +9,7 @@ pub mod project;
 mod report;
 mod standby;
 mod trainer;
+mod unpack;
 
 use std::ffi::OsString;
 use std::os::unix::net::UnixStream;

@@ -1,13 +1,13 @@
 //! Unpacks the folder that `shardkeep submit` has sent, and starts the trainers in it.
 
 use std::env;
-use std::fs::{self, File};
-use std::io::{self, Read, Write};
 use std::path::PathBuf;
 
-use flate2::read::GzDecoder;
 use serde::{Deserialize, Serialize};
 use shardkeep_pod::{Failure, reason};
+
+use super::unpack::unpack;
+use crate::say;
 
 /// The variable of the trainer's container that holds a [`Delivery`], as JSON.
 pub const VARIABLE: &str = "SHARDKEEP_PROJECT";
@@ -15,8 +15,7 @@ pub const VARIABLE: &str = "SHARDKEEP_PROJECT";
 /// The pod's volume of the Secrets that hold the project.
 pub const PARTS_VOLUME: &str = "shardkeep-project-parts";
 
-/// Holds the id of what has been unpacked, so that a new pod does not undo what the job has changed.
-const MARKER: &str = ".shardkeep-project";
+const NAMED_FILES: usize = 5;
 
 #[derive(Serialize, Deserialize)]
 pub struct Delivery {
@@ -37,31 +36,17 @@ impl Delivery {
         let failed = |why: String| Failure::new(reason::TRAINER_FAILED, why);
         let delivery: Self = serde_json::from_str(&json)
             .map_err(|error| failed(format!("{VARIABLE} is not as `shardkeep submit` sets it: {error}")))?;
-        delivery.unpack().map_err(|error| {
-            let fix = "see that the pod's user may write to that volume, as with securityContext.fsGroup";
-            failed(format!("cannot unpack the project into {}: {error}; {fix}", delivery.into.display()))
-        })?;
+        let into = delivery.into.display();
+        let kept = unpack(&delivery.id, &delivery.parts, &delivery.into)
+            .map_err(|error| failed(format!("cannot unpack the project into {into}: {error}")))?;
+        if !kept.is_empty() {
+            let names = Vec::from_iter(kept.iter().take(NAMED_FILES).map(|path| path.to_string_lossy()));
+            let more = if kept.len() > NAMED_FILES { " and more" } else { "" };
+            say(format_args!("kept the volume's own {}{more}, in place of what was sent", names.join(", ")));
+        }
         env::set_current_dir(&delivery.start)
             .map_err(|error| failed(format!("cannot start in {}: {error}", delivery.start.display())))?;
         Ok(Some(delivery))
-    }
-
-    fn unpack(&self) -> io::Result<()> {
-        fs::create_dir_all(&self.into)?;
-        let mut marker = File::options().read(true).append(true).create(true).open(self.into.join(MARKER))?;
-        // Pods may share the volume. On one with no locks they write the same bytes.
-        _ = marker.lock();
-        if io::read_to_string(&marker)? != self.id {
-            let mut packed = Vec::new();
-            self.parts.iter().try_for_each(|part| File::open(part)?.read_to_end(&mut packed).map(drop))?;
-            let mut archive = tar::Archive::new(GzDecoder::new(&packed[..]));
-            // Otherwise Python would take the bytecode of an earlier submission for current.
-            archive.set_preserve_mtime(false);
-            archive.unpack(&self.into)?;
-            marker.set_len(0)?;
-            marker.write_all(self.id.as_bytes())?;
-        }
-        Ok(())
     }
 
     /// Names the cause if a trainer has failed for lack of a folder to write to.

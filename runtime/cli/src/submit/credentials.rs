@@ -10,7 +10,8 @@ const NAMES: &str = r"(?xi) ^(
     | id_(rsa|dsa|ecdsa|ed25519) | \.(netrc|git-credentials|pypirc|npmrc|pgpass|boto|s3cfg)
     | \.(aws|azure|docker|gnupg|kube|ssh) | kubeconfig(\.ya?ml)?
     | \.?(.*[-_])?(credentials?|secrets?|service[-_]?account)\.(json|ya?ml|toml|txt|ini|csv)
-    | \.?(credentials|token|hf_token)(\.txt)?
+    | \.?(credentials|secrets|token|hf_token|wandb[-_]key|(.*[-_])?api[-_]?key)(\.txt)?
+    | \.?(.*[-_])?(key|token|password)\.txt | kaggle\.json
 )$";
 
 const CONTENTS: &str = r#"(?x-u)
@@ -19,6 +20,7 @@ const CONTENTS: &str = r#"(?x-u)
         | sk-(proj-|ant-)[\w-]{40,} | sk-[A-Za-z0-9]{48} | AIza[\w-]{35} | xox[bpa]-\d[\w-]{20,} )\b
     | (?i: aws_secret_access_key | wandb_api_key | client-key-data | AccountKey ) ["'\]\x20]* [:=] ["'\x20]* [A-Za-z0-9+/]{40}
     | wandb\.login\(\s*key\s*=\s*["']\w{40}
+    | \w:// [\w.%+-]* : [\w!^~.+=-] [\w!$%^*~.+=\x26-]* @\w
 "#;
 
 #[allow(clippy::unwrap_used, reason = "the tests compile both")]
@@ -30,7 +32,7 @@ pub fn is_named_for_them(path: &Path) -> bool {
     path.file_name().is_some_and(|name| PATTERNS[0].is_match(name.as_encoded_bytes()))
 }
 
-/// The number of the first line that has a key or a token.
+/// The number of the first line that has a key, a token or a URL with a password.
 pub fn line_with_them(contents: &[u8]) -> Option<usize> {
     let at = PATTERNS[1].find(contents)?.start();
     Some(contents[..at].iter().filter(|&&byte| byte == b'\n').count() + 1)

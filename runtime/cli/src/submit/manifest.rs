@@ -9,7 +9,7 @@ use shardkeep_crds::{Container, EnvVar, TrainingJob, append, literal};
 use crate::launch::project::{Delivery, PARTS_VOLUME, VARIABLE};
 
 /// Where the trainers find the project.
-const FOLDER: &str = "/project";
+pub const FOLDER: &str = "/project";
 
 /// Where the launcher can write to a folder that is read-only for the trainers.
 const WRITABLE_FOLDER: &str = "/var/lib/shardkeep-project";

@@ -5,6 +5,7 @@
 //! ```
 
 mod credentials;
+mod git;
 mod manifest;
 mod project;
 mod writes;
@@ -12,7 +13,7 @@ mod writes;
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
-use manifest::Parcel;
+use manifest::{FOLDER, Parcel};
 use project::{Project, inside, size_of_file};
 use serde_json::{Value, json};
 use shardkeep_crds::{Container, TrainingJob, UNNAMED, literal};
@@ -82,6 +83,11 @@ pub fn main(args: &Args) -> Result<u8> {
     let created = create(&mut kubectl, &manifest, &parcel)?;
     let namespace = created["metadata"]["namespace"].as_str().unwrap_or_default();
     say(format_args!("submitted the job {name} to the namespace {namespace}"));
+    if !can_keep_results(&job) {
+        say(
+            "the job has no volume and no checkpoint, so it can save only to a bucket; --volume keeps its files",
+        );
+    }
     if args.detach {
         Stream::Out.write(format!("{name}\n").as_bytes());
         return Ok(0);
@@ -122,7 +128,33 @@ fn job(args: &Args, root: &Path, id: &str) -> Result<TrainingJob> {
     }
     let words = Vec::from_iter(trainer.command.iter().chain(&trainer.args).map(Into::into));
     command::check(&words, &job.spec, &settings)?;
+    let mut uris = job.spec.checkpoint.iter().map(|checkpoint| &checkpoint.uri);
+    if let Some(uri) = uris.find(|uri| !uri.contains("://") && !uri.starts_with('/')) {
+        return Err(Error::Input(format!(
+            "on a cluster, checkpoint.uri cannot be the relative folder {uri}: give a bucket, or use --volume CLAIM \
+             with --set checkpoint.uri={FOLDER}/checkpoints/NAME"
+        )));
+    }
     Ok(job)
+}
+
+/// Whether the job has a checkpoint, or a volume that can be written to and outlives its pods.
+fn can_keep_results(job: &TrainingJob) -> bool {
+    const FLEETING: [&str; 6] = ["configMap", "downwardAPI", "emptyDir", "ephemeral", "projected", "secret"];
+    let template = json!(job.spec.template);
+    let mut volumes = template["spec"]["volumes"].as_array().into_iter().flatten();
+    job.spec.checkpoint.is_some() || volumes.any(|volume| FLEETING.iter().all(|kind| volume[kind].is_null()))
+}
+
+/// The file that a plain `python train.py` or `torchrun train.py` runs.
+fn script<'a>(words: &[&'a str]) -> Option<&'a Path> {
+    let program = Path::new(words.first()?).file_name()?.to_str()?;
+    let is_python = ["python", "torchrun", "accelerate"].iter().any(|name| program.starts_with(name));
+    let mut start = words.iter().copied().take_while(|word| !["-c", "-m", "--module"].contains(word));
+    start
+        .find(|word| word.ends_with(".py"))
+        .filter(|word| is_python && !word.contains(['$', '=']))
+        .map(Path::new)
 }
 
 /// The start of a job's name, from its folder's.
@@ -145,6 +177,21 @@ fn check_files(trainer: &Container, project: &Project, root: &Path, has_volume: 
     else {
         return Ok(());
     };
+    if let Some(script) = script(&words) {
+        if script.is_relative() && !root.join(&folder).join(script).exists() {
+            return Err(Error::Input(format!("the working folder has no {}", folder.join(script).display())));
+        }
+        let is_local = script.is_absolute() && !script.starts_with(FOLDER);
+        let sent =
+            inside(&root.join(&folder), script).filter(|path| project.files.contains_key(&folder.join(path)));
+        if let Some(path) = sent.filter(|_| is_local) {
+            return Err(Error::Input(format!(
+                "{} is a path on this machine, and pods have the folder elsewhere: write {}",
+                script.display(),
+                path.display()
+            )));
+        }
+    }
     let mut saves = writes::flag(&words.join(" ")).map(|flag| format!("the command has {flag}"));
     for value in words.iter().map(|word| Path::new(word.rsplit_once('=').map_or(*word, |(_, value)| value))) {
         let named = inside(root, &folder.join(value)).filter(|path| value.is_relative() && path.is_file());

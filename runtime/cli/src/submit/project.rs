@@ -1,16 +1,17 @@
 //! Packs the working folder.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Component, Path, PathBuf};
 use std::sync::mpsc;
 use std::{env, fs, io};
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use ignore::{DirEntry, WalkBuilder};
+use ignore::WalkBuilder;
 
 use super::credentials;
-use crate::{Error, Result, cannot};
+use super::git::Listing;
+use crate::{Error, Result, cannot, say};
 
 /// It is kept in the cluster's database.
 const MAX_PACKED_BYTES: usize = 8 << 20;
@@ -37,7 +38,7 @@ impl Project {
     pub fn pack(included: &[PathBuf]) -> Result<Self> {
         let root = env::current_dir().map_err(cannot("find the working folder"))?;
         let included = included.iter().map(|path| {
-            inside(&root, path).filter(|path| path.symlink_metadata().is_ok()).ok_or_else(|| {
+            inside(&root, path).filter(|path| root.join(path).symlink_metadata().is_ok()).ok_or_else(|| {
                 Error::Input(format!(
                     "--include {}: the working folder has nothing of that name",
                     path.display()
@@ -55,9 +56,15 @@ impl Project {
         let is_in_repository = root.ancestors().any(|folder| folder.join(".git").exists());
         let mut walk = WalkBuilder::new(&root);
         walk.hidden(false).ignore(false).require_git(is_in_repository).parents(is_in_repository);
-        project.add(&root, &mut walk)?;
+        let git = if is_in_repository { Listing::read() } else { Ok(Listing::default()) };
+        let git = git.unwrap_or_else(|error| {
+            say(format_args!("cannot ask git what it tracks and ignores, so .gitignore decides: {error}"));
+            Listing::default()
+        });
+        project.add(&root, &mut walk, git.ignored)?;
+        git.tracked.iter().try_for_each(|path| project.add_tracked(&root, path))?;
         for path in &included {
-            project.add(&root, WalkBuilder::new(root.join(path)).standard_filters(false))?;
+            project.add(&root, WalkBuilder::new(root.join(path)).standard_filters(false), BTreeSet::new())?;
         }
         let Self { files, credentials, .. } = &mut project;
         credentials.retain(|path| !files.contains_key(path));
@@ -70,14 +77,18 @@ impl Project {
         Ok(project)
     }
 
-    fn add(&mut self, root: &Path, walk: &mut WalkBuilder) -> Result<()> {
+    fn add(&mut self, root: &Path, walk: &mut WalkBuilder, ignored: BTreeSet<PathBuf>) -> Result<()> {
+        let ignored = BTreeSet::from_iter(ignored.iter().map(|path| root.join(path)));
         let (found, credentials) = mpsc::channel();
         walk.filter_entry(move |entry| {
+            if ignored.contains(entry.path()) || is_generated(entry.path()) {
+                return false;
+            }
             let is_credentials = credentials::is_named_for_them(entry.path());
-            if is_credentials && !is_generated(entry) {
+            if is_credentials {
                 _ = found.send(entry.path().to_owned());
             }
-            !is_credentials && !is_generated(entry)
+            !is_credentials
         });
         for entry in walk.build() {
             let unreadable = |error| Error::Input(format!("cannot send {error}; list it in .gitignore"));
@@ -93,6 +104,27 @@ impl Project {
         }
         self.credentials.extend(credentials.try_iter().filter_map(|path| inside(root, &path)));
         Ok(())
+    }
+
+    /// Adds a file that the walk may have passed over, with its folders.
+    fn add_tracked(&mut self, root: &Path, file: &Path) -> Result<()> {
+        let mut path = PathBuf::new();
+        for name in file {
+            path.push(name);
+            let Ok(about) = root.join(&path).symlink_metadata() else { break };
+            if credentials::is_named_for_them(&path) {
+                self.credentials.push(path);
+                break;
+            }
+            if is_generated(&path) || path != file && !about.is_dir() {
+                break;
+            }
+            self.files.insert(path.clone(), if about.is_file() { about.len() } else { 0 });
+        }
+        match self.files.len() > MAX_FILES {
+            true => Err(self.too_large(&format!("{MAX_FILES} files"))),
+            false => Ok(()),
+        }
     }
 
     fn compress(&mut self, root: &Path, included: &[PathBuf]) -> Result<()> {
@@ -112,8 +144,8 @@ impl Project {
                 if let Some(line) = credentials::line_with_them(&contents) {
                     let path = path.display();
                     return Err(Error::Input(format!(
-                        "line {line} of {path} looks like a key or a token, so nothing was sent. Give it to the job \
-                         through a Secret, list the file in .gitignore, or send it with --include {path}"
+                        "line {line} of {path} looks like a key or a password, so nothing was sent. Give it to the job \
+                         through a Secret, have git ignore the file and not track it, or send it with --include {path}"
                     )));
                 }
             }
@@ -138,7 +170,7 @@ impl Project {
             |(path, size): &(&PathBuf, &u64)| format!("\n  {:>9}  {}", size_of_file(**size), path.display());
         Error::Input(format!(
             "the working folder is over {limit}, which is the most that can be sent. List data and models in \
-             .gitignore, and give them to the job on a volume. The largest files are:{}",
+             .gitignore, untrack them, and give them to the job on a volume. The largest files are:{}",
             largest.iter().take(NAMED_FILES).map(row).collect::<String>()
         ))
     }
@@ -159,10 +191,9 @@ pub fn inside(root: &Path, path: &Path) -> Option<PathBuf> {
 }
 
 /// Git's own folder, bytecode, and virtual environments, which work only where they were made.
-fn is_generated(entry: &DirEntry) -> bool {
-    let is_environment = || ["pyvenv.cfg", "conda-meta"].iter().any(|name| entry.path().join(name).exists());
-    [".git", "__pycache__"].iter().any(|name| entry.file_name() == *name)
-        || entry.file_type().is_some_and(|kind| kind.is_dir()) && is_environment()
+fn is_generated(path: &Path) -> bool {
+    let is_environment = || ["pyvenv.cfg", "conda-meta"].iter().any(|name| path.join(name).exists());
+    [".git", "__pycache__"].iter().any(|name| path.ends_with(name)) || !path.is_symlink() && is_environment()
 }
 
 /// Stops the packing as soon as it has passed the limit.
