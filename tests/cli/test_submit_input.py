@@ -97,6 +97,7 @@ def test_the_folder_is_sent_in_secrets_that_the_job_owns_without_what_is_ignored
     assert "the job has no volume and no checkpoint" in command.stderr
 
 
+@pytest.mark.skipif(not shutil.which("git"), reason="git is not installed")
 def test_git_decides_what_is_ignored_and_credentials_stay_even_if_it_tracks_them(cluster, sandbox):
     (cluster.folder / "git").symlink_to(shutil.which("git"))
     (cluster.folder / "excludes").write_text("mine.yaml")
