@@ -84,9 +84,9 @@ def test_a_tensor_with_no_memory_gets_every_operator_and_can_pass_for_a_paramete
         def __torch_dispatch__(cls, op, *_, **__):
             raise LookupError(op)
 
-    spy = Spy.without_memory(
-        torch.empty(10).as_strided((2, 3), (1, 2), 4), torch.float32, torch.device("cpu")
-    )
+    layout = torch.empty(10).as_strided((2, 3), (1, 2), 4)
+    spy = Spy.without_memory(_torch.geometry(layout, torch.float16, torch.device("cpu")))
+    assert (spy.dtype, spy.device.type) == (torch.float16, "cpu"), MEND
     assert (spy.stride(), spy.storage_offset(), isinstance(spy, nn.Parameter)) == ((1, 2), 4, True), MEND
     with pytest.raises(LookupError, match=r"aten\.sin"):
         spy.sin()
@@ -119,7 +119,7 @@ def test_autograd_says_where_it_is():
     task = seen[0][0]
     assert seen == [(task, "SinBackward0", True), "over", (task + 1, "SinBackward0", False), "over"], MEND
     assert not _torch.is_in_backward(), MEND
-    assert _torch.REAL_GRAD.__get__(weight) is weight.grad, MEND
+    assert _torch.get_gradient(weight) is weight.grad, MEND
 
 
 def test_hooks_can_be_moved_to_another_tensor():

@@ -16,7 +16,7 @@ from ._compile import backend
 from ._native import Error
 from ._optim import optimizer
 from ._params import kernels
-from ._params.gradients import ShardedParameter
+from ._params.gradients import ShardedParameter, has_sharded
 from ._resume import loop
 from ._runtime import watchdog
 
@@ -33,14 +33,10 @@ def install() -> None:
     _torch.patch("swaps", lambda swaps: lambda x: swaps(x) and not isinstance(x, ShardedParameter))
 
 
-def _has_sharded(module: nn.Module) -> bool:
-    return any(isinstance(parameter, ShardedParameter) for parameter in module.parameters())
-
-
 def _unless_sharded(flatten: Callable[[nn.RNNBase], None]) -> Callable[[nn.RNNBase], None]:
     @functools.wraps(flatten)
     def flatten_parameters(self: nn.RNNBase) -> None:
-        if not _has_sharded(self):
+        if not has_sharded(self):
             flatten(self)
 
     return flatten_parameters
@@ -48,7 +44,7 @@ def _unless_sharded(flatten: Callable[[nn.RNNBase], None]) -> Callable[[nn.RNNBa
 
 @_torch.not_compiled
 def _refuse_wrapper(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if isinstance(parent, DistributedDataParallel) and child is not None and _has_sharded(child):
+    if isinstance(parent, DistributedDataParallel) and child is not None and has_sharded(child):
         raise Error(
             "DistributedDataParallel cannot wrap a sharded model, whose gradients shardkeep averages "
             "already; use the model as shard() returned it"

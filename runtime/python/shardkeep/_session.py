@@ -6,7 +6,7 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -35,7 +35,7 @@ class Model:
     constants: dict[str, tuple[int, int]] = field(default_factory=dict)
 
 
-class Session:
+class Session(dict[type, Any]):
     """What several sub-packages share is an attribute. The rest is `session[Kind]`."""
 
     def __init__(self) -> None:
@@ -52,8 +52,8 @@ class Session:
         self.metric_names: set[str] = set()
         self.window_lock = threading.Lock()
         self.profile_lock = threading.Lock()
-        self.on_use: Callable[[Iterator[Any]], None] | None = None
-        """During a profile, is given the weights of each operator once they are there."""
+        self.on_use: Callable[[list[Any]], None] | None = None
+        """During a profile, is given the `Stored` of each operator's weights once they are there."""
         self._launcher = Launcher()
         self.has_read_weights = False
         """Whether the script has seen sharded values since the loop's state was last noted."""
@@ -63,18 +63,18 @@ class Session:
         """Is called before a whole copy of sharded values is handed out."""
         self.put_aside: Callable[[Any], Any] | None = None
         """While a `state_dict()` is made only to be written, is given each copy and says what to hand out."""
-        self._parts: dict[type, Any] = {}
 
-    def __getitem__(self, kind: type[T]) -> T:
+    if TYPE_CHECKING:
+
+        def __getitem__(self, kind: type[T]) -> T: ...
+
+    def __missing__(self, kind: type[T]) -> T:
         """The state of one subject, made at first use. Its class stays beside the code that changes it."""
-        try:
-            part: T = self._parts[kind]
-        except KeyError:
-            part = self._parts.setdefault(kind, kind())
+        part: T = self.setdefault(kind, kind())
         return part
 
     def forget(self, kind: type) -> None:
-        self._parts.pop(kind, None)
+        self.pop(kind, None)
 
     @property
     def models(self) -> list[Model]:
@@ -112,6 +112,7 @@ class Session:
     @functools.cached_property
     def client(self) -> Client:
         connected = Client(*_sidecar())
+        os.register_at_fork(after_in_child=connected.note_fork)
         atexit.register(connected.leave)
         if self.has_sidecar:
             self._launcher.register_trainer()

@@ -26,8 +26,8 @@ from ._params.weight import exact, refuse_max_norm
 from ._resume import loop, replay
 from ._runtime import lifetime, memory, watchdog
 from ._runtime.device import device
-from ._runtime.memory import Stored
 from ._runtime.safetensors import Loader
+from ._runtime.stored import DTYPE_NAMES, Stored
 from ._session import session
 
 M = TypeVar("M", bound=nn.Module)
@@ -127,7 +127,7 @@ def _hand_over(
     garbage.release()
     call = session.registrations
     life = lifetime.begin(call, replay.is_kept(session.shard_calls))
-    raw = [name for name, layout in layouts.items() if layout.dtype not in memory.DTYPE_NAMES]
+    raw = [name for name, layout in layouts.items() if layout.dtype not in DTYPE_NAMES]
     unsaved = raw if replay.lacks_raw_tensors() else []
     moments = max(map(_optimizer.moment_count, optimizers), default=0)
     manifest = _manifest(layouts, trainable, kept) | {"moments": moments, "unsaved": unsaved}
@@ -258,7 +258,7 @@ def _manifest(
             "name": name,
             "shape": layout.shape,
             "strides": layout.stride(),
-            "dtype": memory.DTYPE_NAMES[layout.dtype],
+            "dtype": DTYPE_NAMES[layout.dtype],
             "trainable": trainable[name],
         }
         for name, layout in zip(layouts, map(memory.as_kept, layouts.values()), strict=True)

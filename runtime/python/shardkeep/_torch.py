@@ -23,8 +23,7 @@ from torch._guards import TracingContext, tracing
 from torch._ops import OpOverload as OpOverload
 from torch.autograd.function import BackwardCFunction
 from torch.distributed import distributed_c10d as c10d
-from torch.fx import GraphModule, Interpreter, Node
-from torch.fx.passes.split_module import split_module
+from torch.fx import GraphModule
 from torch.optim.swa_utils import AveragedModel
 from torch.utils._foreach_utils import _foreach_supported_types
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass as is_traceable_wrapper_subclass
@@ -90,22 +89,33 @@ _NO_MEMORY = (
 )
 
 
+Geometry = tuple[Any, ...]
+
+
+def geometry(layout: torch.Tensor, dtype: torch.dtype, device: torch.device) -> Geometry:
+    """Of a `Wrapper` with the shape, the strides and the offset of `layout`."""
+    return layout.shape, layout.stride(), layout.storage_offset(), None, dtype, torch.strided, device
+
+
+_make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
+_set_memory_error = torch._C._set_storage_data_ptr_access_error_msg  # type: ignore[attr-defined]
+_storage_address = torch._C._storage_address  # type: ignore[attr-defined]
+
+
 class Wrapper(torch.Tensor):
     """A tensor with no memory, whose operators go to `__torch_dispatch__`."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
-    def without_memory(cls: type[W], layout: torch.Tensor, dtype: torch.dtype, device: torch.device) -> W:
-        """It has the shape, the strides and the offset of `layout`."""
+    def without_memory(cls: type[W], geometry: Geometry) -> W:
         # A view must be an inference tensor exactly if its base is, and parameters never are.
         if torch.is_inference_mode_enabled():
             with torch.inference_mode(False):
-                return cls.without_memory(layout, dtype, device)
-        geometry = layout.shape, layout.stride(), layout.storage_offset()
-        tensor = torch.Tensor._make_wrapper_subclass(cls, *geometry, dtype=dtype, device=device)
+                return cls.without_memory(geometry)
+        tensor: W = _make_wrapper(cls, *geometry)
         # After `plain.data = tensor`, which has no hook, a kernel would follow a null pointer.
-        torch._C._set_storage_data_ptr_access_error_msg(torch._C._storage_address(tensor), _NO_MEMORY)  # type: ignore[attr-defined]
+        _set_memory_error(_storage_address(tensor), _NO_MEMORY)
         return tensor
 
 
@@ -116,7 +126,8 @@ class CountsAsParameter:
 
 
 # The C++ tensor's own attributes, for a subclass that overrides them.
-REAL_GRAD: Any = torch._C.TensorBase.grad
+get_gradient: Callable[[torch.Tensor], Any] = cast(Any, torch._C.TensorBase.grad).__get__
+set_gradient: Callable[[torch.Tensor, None], None] = cast(Any, torch._C.TensorBase.grad).__set__
 REAL_REQUIRES_GRAD: Any = torch._C.TensorBase.requires_grad
 set_memory: Callable[[torch.Tensor, torch.Tensor], None] = cast(Any, torch._C.TensorBase.data).__set__
 """`tensor.data = other`, after which `tensor` still has its class, its version and its place in autograd."""
@@ -220,6 +231,8 @@ function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_
 
 ENTER_AUTOCAST = torch.amp._enter_autocast  # type: ignore[attr-defined]
 is_inside_transform = torch._C._functorch.is_functorch_wrapped_tensor
+set_tracer: Callable[[Any], Any] = torch._C._dynamo.eval_frame.set_eval_frame
+"""Sets what Dynamo does with each new frame of this thread, and returns what it did before."""
 
 
 def not_compiled(function: F) -> F:
@@ -230,15 +243,14 @@ def not_compiled(function: F) -> F:
 
 def outside_graphs(function: F) -> F:
     """`torch.compiler.disable`, at a tenth of its cost for each call."""
-    set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        callback = set_eval_frame(None)
+        tracer = set_tracer(None)
         try:
             return function(*args, **kwargs)
         finally:
-            set_eval_frame(callback)
+            set_tracer(tracer)
 
     vars(call)["_torchdynamo_disable"] = True
     return cast(F, not_compiled(call))
@@ -261,37 +273,17 @@ def as_fakes(inputs: list[Any]) -> list[Any]:
     ]
 
 
-def compile_in_parts(
-    graph: GraphModule, parts: dict[Node, int], fakes: list[Any], backend: Any, wrap: Callable[[Any], Any]
-) -> GraphModule:
-    """Gives each part to `backend`, and returns a graph that calls `wrap` of each result in turn."""
-    whole, shared = (
-        split_module(graph, graph, parts.__getitem__, keep_original_order=True),
-        TracingContext.get(),
-    )
-
-    class Compiler(Interpreter):
-        def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
-            part: Any = whole.get_submodule(target)
-            [output] = part.graph.find_nodes(op="output")
-            is_single = isinstance(output.args[0], Node)
-            output.args = (output.args if is_single else output.args[0] or (),)
-            part.recompile()
-            # A backward is compiled later, from what its forward has left in the context.
-            context = copy.copy(shared)
-            context.fw_metadata, context.fakify_first_call = None, True
-            with tracing(context):
-                compiled = backend(part, list(args))
-                # After AOTAutograd, the first call gives fakes with the strides of the real results.
-                with cast(Any, shared.fake_mode):
-                    results = (compiled if context.fw_metadata else part)(*args)
-            run = wrap(compiled)
-            delattr(whole, target)
-            setattr(whole, target, (lambda *inputs: run(*inputs)[0]) if is_single else run)
-            return results[0] if is_single else results
-
-    Compiler(whole).run(*fakes)
-    return whole
+def compile_part(backend: Any, part: GraphModule, fakes: list[Any]) -> tuple[Any, Any]:
+    """Gives `backend` a part of the graph that it was called for. Returns the result, and fake outputs."""
+    shared = TracingContext.get()
+    # A backward is compiled later, from what its forward has left in the context.
+    context = copy.copy(shared)
+    context.fw_metadata, context.fakify_first_call = None, True
+    with tracing(context):
+        compiled = backend(part, list(fakes))
+        # After AOTAutograd, the first call gives fakes with the strides of the real results.
+        with cast(Any, shared.fake_mode):
+            return compiled, (compiled if context.fw_metadata else part)(*fakes)
 
 
 # Autograd
@@ -385,13 +377,15 @@ def own_buffers(module: nn.Module) -> dict[str, torch.Tensor | None]:
     return module._buffers
 
 
-def module_parts(module: nn.Module) -> list[Any]:
-    """Its attributes, parameters, buffers and children with their names, and the numbers of its hooks."""
-    held, parameters, buffers, children = vars(module), module._parameters, module._buffers, module._modules
-    parts = [*held, *held.values(), *children, *children.values(), *buffers, *buffers.values()]
-    for name, parameter in parameters.items():
-        parts += name, parameter, parameter is not None and REAL_REQUIRES_GRAD.__get__(parameter)
-    return [*parts, *module._forward_pre_hooks, *module._forward_hooks]
+_tables_in = operator.itemgetter(
+    "_parameters", "_buffers", "_modules", "_forward_pre_hooks", "_forward_hooks"
+)
+
+
+def module_tables(module: nn.Module) -> list[dict[Any, Any]]:
+    """Its attributes, parameters, buffers, children and forward hooks."""
+    held = vars(module)
+    return [held, *_tables_in(held)]
 
 
 def forward_hooks(module: nn.Module) -> list[Any]:

@@ -1,6 +1,7 @@
 //! The calls that the Python package makes. Large or nested arguments come as JSON, in the types of the protocol.
 
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, PoisonError};
 
 use pyo3::prelude::*;
@@ -8,8 +9,8 @@ use pyo3::sync::MutexExt;
 use serde::de::DeserializeOwned;
 use shardkeep_client::{Interruption, unexpected};
 use shardkeep_core::{
-    Access, Answer, Batch, Call, ChunkId, Clock, CustomIo, Deleted, Field, IdSet, OptimizerId, Parked, Place,
-    Request, SlabId, Started, TableId, TableLayout, TableSpec, TensorId,
+    Access, Answer, Batch, Call, ChunkId, Clock, CustomIo, Deleted, Field, Group, IdSet, OptimizerId, Parked,
+    Place, Request, SlabId, Started, Step, TableId, TableLayout, TableSpec, TensorId,
 };
 use shardkeep_device::cuda::{Memory, StreamHandle};
 use shardkeep_pod::Failure;
@@ -36,7 +37,7 @@ type Collectives = Vec<(String, u64)>;
 #[pyclass(frozen)]
 pub(crate) struct Client {
     /// A forked child shares the socket and the table, and must keep off both.
-    process: u32,
+    is_in_fork: AtomicBool,
     inner: Mutex<shardkeep_client::Client>,
 }
 
@@ -50,7 +51,12 @@ impl Client {
             None => Ok(Connection::open(shardkeep_sidecar::private()?, hello)?),
         };
         let inner = py.detach(|| shardkeep_client::Client::connect(open, local_rank, wait));
-        Ok(Self { process: std::process::id(), inner: Mutex::new(inner.map_err(raise)?) })
+        Ok(Self { is_in_fork: AtomicBool::new(false), inner: Mutex::new(inner.map_err(raise)?) })
+    }
+
+    /// Must be called in a forked child. Asking for the process's id at each call would be a system call.
+    fn note_fork(&self) {
+        self.is_in_fork.store(true, Ordering::Relaxed);
     }
 
     /// The step, the skipped steps and the loss scale.
@@ -257,8 +263,20 @@ impl Client {
         self.meet(py, Call::Scale { tensors: tensors.into_iter().collect(), factor }, started).map(drop)
     }
 
-    fn step(&self, py: Python<'_>, step: &str, started: Collectives) -> PyResult<()> {
-        self.meet(py, Call::Step(parse(step)?), started).map(drop)
+    /// Each group has its tensors and its rule.
+    fn step(
+        &self,
+        py: Python<'_>,
+        optimizer: OptimizerId,
+        groups: Vec<(Vec<TensorId>, String)>,
+        opens_iteration: bool,
+        started: Collectives,
+    ) -> PyResult<()> {
+        let groups = groups
+            .into_iter()
+            .map(|(tensors, rule)| Ok(Group { tensors: tensors.into_iter().collect(), rule: parse(&rule)? }))
+            .collect::<PyResult<_>>()?;
+        self.meet(py, Call::Step(Step { optimizer, groups, opens_iteration }), started).map(drop)
     }
 
     fn note(&self, py: Python<'_>, state: &[u8]) -> PyResult<()> {
@@ -365,7 +383,7 @@ impl Client {
         py: Python<'_>,
         call: impl FnOnce(&mut shardkeep_client::Client) -> shardkeep_client::Result<T>,
     ) -> PyResult<T> {
-        if std::process::id() != self.process {
+        if self.is_in_fork.load(Ordering::Relaxed) {
             return Err(Error::new_err(
                 "only the process that called shardkeep.shard() can use the model, and this is a fork of it, such as \
                  a data loader's worker; give it a copy.deepcopy() of the model",

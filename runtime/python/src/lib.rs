@@ -10,6 +10,7 @@ use std::sync::OnceLock;
 
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
+use pyo3::types::PyDict;
 use shardkeep_core::{Dtype, Grid, Role};
 use shardkeep_device::cuda::{self, Uuid};
 use shardkeep_protocol::Hello;
@@ -94,6 +95,19 @@ fn write_timeline(py: Python<'_>, folder: PathBuf) -> PyResult<()> {
         .map_err(|error| Error::new_err(error.to_string()))
 }
 
+/// Which objects the dictionaries hold: their lengths, and the addresses of their keys and values.
+#[pyfunction]
+fn identities(dictionaries: Vec<Bound<'_, PyDict>>) -> Vec<u8> {
+    let mut bytes = Vec::with_capacity(1024);
+    for dictionary in dictionaries {
+        bytes.extend(dictionary.len().to_ne_bytes());
+        for object in dictionary.iter().flat_map(<[_; 2]>::from) {
+            bytes.extend(object.as_ptr().addr().to_ne_bytes());
+        }
+    }
+    bytes
+}
+
 /// Runs the `shardkeep` command. `program` is how to run it again.
 #[pyfunction]
 fn main(py: Python<'_>, program: Vec<OsString>, args: Vec<OsString>) -> u8 {
@@ -108,7 +122,9 @@ mod _native {
         upload_folder, write_header,
     };
     #[pymodule_export]
-    use super::{Error, Identity, client::Client, main, reservation::Reservation, write_timeline};
+    use super::{
+        Error, Identity, client::Client, identities, main, reservation::Reservation, write_timeline,
+    };
 
     #[pymodule_export]
     const EXIT_VARIABLE: &str = shardkeep_protocol::EXIT_VARIABLE;

@@ -8,7 +8,8 @@ from typing import Any, NoReturn
 
 import torch
 from torch import nn
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule, Interpreter, Node
+from torch.fx.passes.split_module import split_module
 
 from .. import _torch
 from .._native import Error
@@ -90,7 +91,30 @@ def _compile(backend: _Backend, graph: GraphModule, inputs: list[Any]) -> Callab
     parts = cuts.choose(graph.graph, weights)
     if not any(parts.values()):
         return segment.Segment(backend(graph, fakes))
-    return _torch.compile_in_parts(graph, parts, fakes, backend, segment.Segment)
+    return _compile_in_parts(backend, graph, parts, fakes)
+
+
+def _compile_in_parts(
+    backend: _Backend, graph: GraphModule, parts: dict[Node, int], fakes: list[Any]
+) -> GraphModule:
+    """Returns a graph that calls a `Segment` for each part in turn."""
+    whole = split_module(graph, graph, parts.__getitem__, keep_original_order=True)
+
+    class Compiler(Interpreter):
+        def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
+            part: Any = whole.get_submodule(target)
+            [output] = part.graph.find_nodes(op="output")
+            is_single = isinstance(output.args[0], Node)
+            output.args = (output.args if is_single else output.args[0] or (),)
+            part.recompile()
+            compiled, results = _torch.compile_part(backend, part, args)
+            run = segment.Segment(compiled)
+            delattr(whole, target)
+            setattr(whole, target, (lambda *inputs: run(*inputs)[0]) if is_single else run)
+            return results[0] if is_single else results
+
+    Compiler(whole).run(*fakes)
+    return whole
 
 
 def _writes_to(weights: dict[Node, list[Stored]], graph: GraphModule) -> bool:

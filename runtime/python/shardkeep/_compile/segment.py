@@ -80,7 +80,7 @@ class _Call:
         if not isinstance(tensor, Weight):
             lent: torch.Tensor = quantized.with_inner(tensor, lambda inner: self.lend(inner, lease))
             return lent
-        plain = lease.tensor(tensor._stored, tensor._layout)
+        plain = lease.tensor(tensor._region)
         vars(plain.untyped_storage())["weight"] = tensor
         return plain
 

@@ -11,7 +11,6 @@ import torch
 
 from .._native import PUSHES, SLOTS, Error
 from .._runtime import device
-from .._runtime.memory import slab_tensor
 from .._runtime.watchdog import started
 from .._session import session
 from .rows import Pushed
@@ -116,7 +115,7 @@ class _Piece:
         if counts[-1] < len(rows):
             self.order = (rows // self.table.rows_per_member).to(torch.int16).argsort(stable=True)
             rows = rows[self.order]
-        self.values = self.table.lay_out(slab_tensor(SLOTS, torch.uint8)[offset:], rows, counts)
+        self.values = self.table.lay_out(device.mapped_slab(SLOTS, torch.uint8)[offset:], rows, counts)
         session.client.pull((self.table.id, offset, counts))
 
     def finish(self) -> None:

@@ -16,7 +16,7 @@ from .._resume import serialize
 from .._resume.serialize import Encoded, Tag
 from .._runtime import memory
 from .._runtime.device import HOST
-from .._runtime.memory import Stored
+from .._runtime.stored import Stored
 from .._session import session
 
 State = dict[Any, Any]

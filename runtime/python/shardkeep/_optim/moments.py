@@ -27,7 +27,8 @@ class Sealed(_torch.Wrapper):
     @classmethod
     def of(cls, parameter: ShardedParameter, name: str) -> "Sealed":
         shape = () if name == "step" else parameter.shape
-        sealed = cls.without_memory(torch.empty(shape, device="meta"), torch.float32, parameter.device)
+        layout = torch.empty(shape, device="meta")
+        sealed = cls.without_memory(_torch.geometry(layout, torch.float32, parameter.device))
         sealed.parameter = parameter
         return sealed
 
@@ -66,7 +67,7 @@ def seal(optimizer: Optimizer) -> None:
             if not group.get("momentum", True):
                 continue
             if parameter._stored.id in sealed or not state.keys().isdisjoint(names):
-                if not all(isinstance(state.get(name), Sealed) for name in names):
+                if set(map(type, map(state.get, names))) != {Sealed}:
                     _refuse(parameter, "cleared or replaced there")
             elif parameter._stored.is_trained or parameter.requires_grad:
                 optimizer.state[parameter] = state | {name: Sealed.of(parameter, name) for name in names}

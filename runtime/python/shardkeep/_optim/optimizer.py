@@ -190,18 +190,14 @@ def thaw(parameters: Iterable[torch.Tensor]) -> None:
 def _step(optimizer: Optimizer, own_step: Callable[[], Any]) -> None:
     groups = []
     for group in optimizer.param_groups:
-        if any(
-            not isinstance(p, ShardedParameter) and p.requires_grad and p.numel() for p in group["params"]
-        ):
+        ids = [p._stored.id for p in group["params"] if isinstance(p, ShardedParameter)]
+        if len(ids) < len(group["params"]) and any(map(_is_left_out, group["params"])):
             raise Error(
                 "the optimizer has a parameter that is not sharded; call shardkeep.shard() again to add it"
             )
-        ids = [p._stored.id for p in group["params"] if isinstance(p, ShardedParameter)]
         if len(set(ids)) < len(ids):
             raise Error("the optimizer has a parameter twice in one group; list each once")
-        groups.append(
-            {"tensors": [{"start": id, "end": id + 1} for id in ids], "rule": _rule(optimizer, group)}
-        )
+        groups.append((ids, json.dumps(_rule(optimizer, group))))
     number, parameters = session.optimizers[optimizer], _parameters(optimizer)
     _note_holder(optimizer)
     _refuse_spent(number, parameters)
@@ -215,7 +211,6 @@ def _step(optimizer: Optimizer, own_step: Callable[[], Any]) -> None:
         custom.compute(own, own_step)
     if (opens_iteration := loop.begin_step(optimizer)) is None:
         return gradients.consume(parameters)
-    step = {"optimizer": number, "groups": groups, "opens_iteration": opens_iteration}
     if number not in session[_Stepped]:
         session[_Stepped].add(number)
         standby.list_imports()
@@ -226,10 +221,14 @@ def _step(optimizer: Optimizer, own_step: Callable[[], Any]) -> None:
     before = session.client.clock()
     with addresses.changing(parameter._stored for parameter in parameters):
         with history.committing():
-            session.client.step(json.dumps(step), started())
+            session.client.step(number, groups, opens_iteration, started())
         gradients.consume(parameters)
         loop.end_step()
     skips.note_step(number, before, session.client.clock())
+
+
+def _is_left_out(parameter: torch.Tensor) -> bool:
+    return not isinstance(parameter, ShardedParameter) and parameter.requires_grad and parameter.numel() > 0
 
 
 def _note_holder(optimizer: Optimizer) -> None:

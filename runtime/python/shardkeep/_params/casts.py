@@ -80,13 +80,16 @@ class _Casting(TorchFunctionMode):
 @_torch.outside_graphs
 def _cast_operands(function: str, args: Any, kwargs: Any) -> Any:
     dtype = _common_dtype(function, args, kwargs)
-    return _cast((args, kwargs), (torch.float32, working_dtype()), dtype) if dtype else (args, kwargs)
+    return _cast((args, kwargs), dtype) if dtype else (args, kwargs)
+
+
+def _may_be_cast(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.dtype in (torch.float32, working_dtype())
 
 
 def _common_dtype(function: str, args: Any, kwargs: Any) -> torch.dtype | None:
     if rule := _RULES.get(function):
-        both = (torch.float32, working_dtype())
-        operands = [x for x in _tensors((args, kwargs)) if x.dtype in both]
+        operands = list(filter(_may_be_cast, _tensors((args, kwargs))))
         return rule(operands) if len({x.dtype for x in operands}) > 1 else None
     return None
 
@@ -98,10 +101,9 @@ def _cast_in_graphs() -> None:
     def wrap(run: Callable[..., Any]) -> Callable[..., Any]:
         def run_node(tracer: Any, node: Node, args: Any, kwargs: Any, *rest: Any) -> Any:
             if dtype := _common_dtype(str(getattr(node.target, "__name__", node.target)), args, kwargs):
-                both = (torch.float32, working_dtype())
-                cast = functools.partial(_cast_node, node, set(both) - {dtype}, dtype)
+                cast = functools.partial(_cast_node, node, dtype)
                 node.args, node.kwargs = map_arg(node.args, cast), map_arg(node.kwargs, cast)
-                args, kwargs = _cast((args, kwargs), both, dtype)
+                args, kwargs = _cast((args, kwargs), dtype)
             return run(tracer, node, args, kwargs, *rest)
 
         return run_node
@@ -109,9 +111,9 @@ def _cast_in_graphs() -> None:
     _torch.patch("dynamo_node", wrap)
 
 
-def _cast_node(user: Node, sources: Container[torch.dtype], dtype: torch.dtype, operand: Node) -> Node:
-    value = operand.meta.get("example_value")
-    if not (isinstance(value, torch.Tensor) and value.dtype in sources):
+def _cast_node(user: Node, dtype: torch.dtype, operand: Node) -> Node:
+    value: Any = operand.meta.get("example_value")
+    if not _may_be_cast(value) or value.dtype == dtype:
         return operand
     with user.graph.inserting_before(user):
         cast = user.graph.call_method("to", (operand, dtype))
@@ -129,8 +131,8 @@ def _tensors(values: Iterable[Any]) -> list[torch.Tensor]:
     return found
 
 
-def _cast(tree: Any, sources: Container[torch.dtype], dtype: torch.dtype) -> Any:
-    return _torch.tree_map_only(torch.Tensor, lambda x: x.to(dtype) if x.dtype in sources else x, tree)
+def _cast(tree: Any, dtype: torch.dtype) -> Any:
+    return _torch.tree_map_only(torch.Tensor, lambda x: x.to(dtype) if _may_be_cast(x) else x, tree)
 
 
 def hook_modules(model: nn.Module, narrowed: Container[torch.Tensor]) -> None:
@@ -152,7 +154,7 @@ def hook_modules(model: nn.Module, narrowed: Container[torch.Tensor]) -> None:
 
 
 def _cast_inputs(module: nn.Module, args: Any, kwargs: Any) -> Any:
-    return _cast((args, kwargs), [torch.float32], working_dtype())
+    return _cast((args, kwargs), working_dtype())
 
 
 @_torch.not_compiled

@@ -10,7 +10,8 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from .. import _torch
 from .._native import Error
-from .._runtime.memory import Stored
+from .._runtime.regions import Region
+from .._runtime.stored import Stored
 from .._session import session
 from .gradients import ShardedParameter
 from .weight import Weight, refuse_write
@@ -21,7 +22,8 @@ class ShardedDTensor(ShardedParameter, DTensor):
 
     @classmethod
     def like(cls, parameter: DTensor, stored: Stored) -> "ShardedDTensor":
-        sharded = _torch.as_dtensor_subclass(cls, _placed(parameter, Weight.wrap(stored, stored.layout)))
+        local = Weight.wrap(Region(stored, stored.layout))
+        sharded = _torch.as_dtensor_subclass(cls, _placed(parameter, local))
         sharded._stored, sharded._layout, stored.is_dtensor = stored, stored.layout, True
         return sharded
 

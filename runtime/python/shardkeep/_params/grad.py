@@ -8,7 +8,7 @@ import torch
 from .. import _torch
 from .._native import Error
 from .._runtime.device import device
-from .._runtime.memory import Stored
+from .._runtime.stored import Stored
 from .._runtime.watchdog import started
 from .._session import session
 from .._torch import OpOverload, aten
@@ -38,7 +38,7 @@ class Gradient(views.View):
     @classmethod
     def of(cls, parameter: _Parameter, layout: torch.Tensor | None = None) -> "Gradient":
         layout = parameter._layout if layout is None else layout
-        gradient = cls.without_memory(layout, torch.float32, device())
+        gradient = cls.without_memory(_torch.geometry(layout, torch.float32, device()))
         gradient.parameter, gradient._generation = parameter, parameter._generation
         gradient._stored, gradient._layout = parameter._stored, layout
         return gradient

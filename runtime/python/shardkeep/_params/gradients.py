@@ -11,11 +11,12 @@ import torch
 
 from .. import _torch
 from .._native import Error
-from .._runtime import leases, memory
+from .._runtime import memory
 from .._runtime.device import device, stream
 from .._runtime.fences import fenced_stream
 from .._runtime.lifetime import Registration
-from .._runtime.memory import Stored
+from .._runtime.regions import Region
+from .._runtime.stored import Stored
 from .._runtime.watchdog import started
 from .._session import session
 from . import views
@@ -50,6 +51,7 @@ class Backwards:
     """The tensors whose `.grad` plain PyTorch would have on this rank. A step leaves it there."""
     zeroed: set[int] = field(default_factory=set)
     """Those of them that were zeroed. Unlike None, zero is a gradient, with decay and momentum."""
+    needs_scale: bool = field(default_factory=lambda: session.identity.precision == "fp16")
     hidden_from: int | None = None
     """The thread for which every `.grad` is None."""
 
@@ -57,6 +59,8 @@ class Backwards:
 class ShardedParameter(views.View, _torch.CountsAsParameter):
     """What `shard` turns a parameter into. `_layout` is that of the part which this slice has."""
 
+    _slot: Region
+    """Its gradient's place in a buffer."""
     _cleared_at: int
     """`Backwards.occasions` when its gradient was last consumed or discarded."""
     _awaits_optimizer = False
@@ -132,7 +136,7 @@ class ShardedParameter(views.View, _torch.CountsAsParameter):
         self._assigned = assigned
         _report_discards()
         with session[Backwards].lock:
-            _send(self, value.to(device()) * session.client.clock()[2], [])
+            _send(self, value.to(device()) * session.client.clock()[2])
             session.client.flush()
         self._cleared_at = -1
 
@@ -212,6 +216,10 @@ class ShardedParameter(views.View, _torch.CountsAsParameter):
         return memory.read(self._stored, self._original_dtype)[0].to(device())
 
 
+def has_sharded(module: torch.nn.Module) -> bool:
+    return any(isinstance(parameter, ShardedParameter) for parameter in module.parameters())
+
+
 @contextlib.contextmanager
 def hidden() -> Iterator[None]:
     """For a compiler that describes a parameter, and would refuse a gradient of another type."""
@@ -236,6 +244,7 @@ def _refuse_in_backward(name: str) -> None:
 
 def intercept(parameter: ShardedParameter) -> None:
     """Makes the parameter require gradients, and sends them to the sidecar. The hook outlasts freezing."""
+    parameter._slot = Region(parameter._stored, parameter._layout)
     parameter._cleared_at = session[Backwards].occasions
     if not parameter._stored.is_raw:
         parameter.requires_grad = True
@@ -252,46 +261,50 @@ def release(parameter: ShardedParameter) -> None:
 
 @_torch.outside_graphs
 def _take_gradient(parameter: ShardedParameter) -> None:
-    gradient = _torch.REAL_GRAD.__get__(parameter)
-    _torch.REAL_GRAD.__set__(parameter, None)
+    gradient = _torch.get_gradient(parameter)
+    _torch.set_gradient(parameter, None)
     if gradient is not None:
         own = parameter._own(gradient.detach() if gradient.requires_grad else gradient)
         _take(parameter, own if own.layout is torch.strided else own.to_dense())
 
 
 def _take(parameter: ShardedParameter, gradient: torch.Tensor) -> None:
-    if session.identity.precision == "fp16" and not _torch.is_set_for_backward(_IS_SCALED):
+    stored, backwards, task = parameter._stored, session[Backwards], _torch.backward_id()
+    if backwards.needs_scale and not _torch.is_set_for_backward(_IS_SCALED):
         raise Error(
             "under fp16 small gradients would round to zero; call shardkeep.backward(loss) instead, with no "
             "GradScaler"
         )
     if parameter._was_read_alone:
         raise Error(
-            f"this rank read the gradient of {parameter._stored.name} alone, and so saw the other ranks' "
+            f"this rank read the gradient of {stored.name} alone, and so saw the other ranks' "
             "later backward passes in it; read it on every rank, or after the last backward pass of a step"
         )
-    backwards, task = session[Backwards], _torch.backward_id()
     with backwards.lock:
-        if backwards.latest.get(parameter._stored.shard_call) != (threading.get_ident(), task):
-            _refuse_overlap(parameter._stored)
+        if backwards.latest.get(stored.shard_call) != (threading.get_ident(), task):
+            _refuse_overlap(stored)
         if backwards.discards or task != backwards.task:
             _note_pass()
-        waiting = backwards.rows.get(parameter._stored.id)
-        _send(parameter, gradient, waiting.pop(task, []) if waiting else [])
+        waiting = backwards.rows.get(stored.id)
+        _send(parameter, gradient, waiting.pop(task, ()) if waiting else ())
 
 
-def _send(parameter: ShardedParameter, gradient: torch.Tensor, rows: _Rows) -> None:
-    stored, backwards, client = parameter._stored, session[Backwards], session.client
+def _send(
+    parameter: ShardedParameter,
+    gradient: torch.Tensor,
+    rows: Iterable[tuple[torch.Tensor, torch.Tensor]] = (),
+) -> None:
+    stored, backwards, client, used = parameter._stored, session[Backwards], session.client, stream()
     stored.is_trained = True
     parameter._is_held, parameter._spent_by = True, None
     backwards.present.add(stored.id)
     backwards.zeroed.discard(stored.id)
-    address, is_occupied = client.gradient_slot(stored.id, stream())
-    slot = leases.place(stored, stored.layout, address, "gradients")
+    address, is_occupied = client.gradient_slot(stored.id, used)
+    slot = parameter._slot.on(address)
     slot.add_(gradient) if is_occupied else slot.copy_(gradient)
     for indices, values in rows:
         slot.index_add_(0, indices, values)
-    client.gradient_written(stored.id, fenced_stream())
+    client.gradient_written(stored.id, fenced_stream(used))
 
 
 def _refuse_overlap(stored: Stored) -> None:
@@ -339,15 +352,16 @@ def _report_discards() -> None:
 def settle(parameters: Iterable[ShardedParameter]) -> None:
     """Tells the sidecar all that it needs before a step or a clip of these parameters."""
     _report_discards()
+    backwards, is_over = session[Backwards], not _torch.is_in_backward()
     for parameter in parameters:
         parameter._check_assigned()
         # Only for these parameters, since another thread may be in the backward of another model.
-        if not _torch.is_in_backward():
-            session[Backwards].rows.pop(parameter._stored.id, None)  # What a backward that failed has left.
-            session[Backwards].overtaken.pop(parameter._stored.shard_call, None)
-        if parameter._stored.id in session[Backwards].zeroed:
-            _send(parameter, torch.zeros((), device=device()), [])
-    session[Backwards].occasions += 1
+        if is_over and (backwards.rows or backwards.overtaken):
+            backwards.rows.pop(parameter._stored.id, None)  # What a backward that failed has left.
+            backwards.overtaken.pop(parameter._stored.shard_call, None)
+        if backwards.zeroed and parameter._stored.id in backwards.zeroed:
+            _send(parameter, torch.zeros((), device=device()))
+    backwards.occasions += 1
 
 
 def consume(parameters: list[ShardedParameter]) -> None:

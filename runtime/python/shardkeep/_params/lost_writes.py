@@ -13,7 +13,8 @@ import torch
 from .. import _torch
 from .._native import Error
 from .._runtime import addresses
-from .._runtime.memory import Moment, Stored
+from .._runtime.memory import Moment
+from .._runtime.stored import Stored
 from .._session import session
 
 _Source = tuple[int, str, Moment | None]

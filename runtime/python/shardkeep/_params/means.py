@@ -7,7 +7,7 @@ import torch
 from .._native import Error
 from .._runtime import memory
 from .._runtime.device import device
-from .._runtime.memory import Stored
+from .._runtime.stored import Stored
 from .._runtime.watchdog import started
 from .._session import session
 

@@ -11,7 +11,8 @@ from torch import nn
 
 from .. import _torch
 from .._native import Error
-from .._runtime.memory import Stored
+from .._runtime.regions import Region
+from .._runtime.stored import Stored
 from . import gradients
 from .gradients import ShardedParameter
 from .weight import Weight
@@ -69,7 +70,7 @@ def replace(parameter: Any, stored: Stored) -> ShardedParameter:
         sharded = ShardedDTensor.like(parameter, stored)
     else:
         kind: type = type(parameter)
-        sharded = weight = _named_like(kind).wrap(stored, stored.layout)
+        sharded = weight = _named_like(kind).wrap(Region(stored, stored.layout))
         weight._original_class, weight._attributes = kind, tuple(vars(parameter))
     vars(sharded).update(vars(parameter))
     sharded._original_dtype = parameter.dtype

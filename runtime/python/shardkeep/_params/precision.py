@@ -12,10 +12,11 @@ from torch import nn
 
 from .. import _torch
 from .._runtime import memory
+from .._runtime.stored import DTYPE_NAMES
 from .._session import session
 from .gradients import ShardedParameter
 
-_DTYPES = {name: dtype for dtype, name in memory.DTYPE_NAMES.items()}
+_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 
 _Loader = Callable[[str], torch.Tensor]
 
@@ -34,9 +35,7 @@ def narrowed(
         return {}
     # The tensors inside a quantized one are no parameters, and keep their types.
     parameters = {
-        name: p
-        for name, p in parameters.items()
-        if isinstance(p, nn.Parameter) and p.dtype in memory.DTYPE_NAMES
+        name: p for name, p in parameters.items() if isinstance(p, nn.Parameter) and p.dtype in DTYPE_NAMES
     }
     # A model that already has weights in that precision has chosen which stay wider, as LoRA does.
     if any(parameter.dtype == precision for parameter in parameters.values()):

@@ -7,7 +7,6 @@ import torch
 
 from .. import _torch
 from .._runtime import addresses, leases
-from .._runtime.device import device
 from .._runtime.stored import Stored
 from .._session import session
 from . import views
@@ -30,10 +29,7 @@ class Scope:
     def add(self, weights: Iterable[views.View]) -> None:
         weights = [weight for weight in weights if weight._scope is None]
         if new := [weight._stored for weight in weights if weight._stored not in self._leases]:
-            lease = leases.take(new)
-            if session.on_use:
-                session.on_use(iter(weights))
-            self._leases |= dict.fromkeys(new, lease)
+            self._leases |= dict.fromkeys(new, leases.take(new))
             # A kernel may have kept the address from an earlier step.
             for stored in filter(addresses.has_address, new):
                 addresses.filled(stored, in_use(), is_checked=False)
@@ -45,13 +41,13 @@ class Scope:
 
     def tensor(self, weight: views.View) -> torch.Tensor:
         """A plain tensor on the weight's block."""
-        return self._leases[weight._stored].tensor(weight._stored, weight._layout)
+        return self._leases[weight._stored].tensor(weight._region)
 
     def close(self) -> None:
         session[Scopes].open.remove(self)
         for weight in self._weights:
             weight._scope = None
-            _torch.set_memory(weight, type(weight).without_memory(weight._layout, weight.dtype, device()))
+            _torch.set_memory(weight, type(weight).without_memory(weight._region.geometry))
 
     def __enter__(self) -> None:
         pass

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from .. import _torch
 from .._native import Error
 from .._runtime.device import HOST, device
-from .._runtime.memory import DTYPE_NAMES
+from .._runtime.stored import DTYPE_NAMES
 from .._session import session
 from . import quantized
 from .views import View

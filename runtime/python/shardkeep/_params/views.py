@@ -8,7 +8,8 @@ import torch
 from .. import _torch
 from .._native import Error
 from .._runtime.bits import have_same_bits
-from .._runtime.memory import Stored
+from .._runtime.regions import Region
+from .._runtime.stored import Stored
 from .._torch import OpOverload, aten
 
 # Their results share memory with their input, although their schemas do not say so.
@@ -21,6 +22,8 @@ class View(_torch.Wrapper):
     _stored: Stored
     _layout: torch.Tensor
     """A meta tensor that says which elements these are."""
+    _region: Region
+    """Only a weight has one."""
     _scope: Any = None
     """The `Scope` that has given it memory, if any."""
 

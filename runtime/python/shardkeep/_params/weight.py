@@ -17,7 +17,8 @@ from .._native import Error
 from .._runtime import addresses, leases, memory
 from .._runtime.bits import have_same_bits
 from .._runtime.device import device, tensor_on
-from .._runtime.memory import Stored
+from .._runtime.regions import Region
+from .._runtime.stored import Stored
 from .._session import session
 from .._torch import OpOverload, aten
 from . import embedding, lost_writes, reads, scope, views
@@ -29,25 +30,30 @@ class Weight(views.View):
     """A sharded parameter, or a view of one."""
 
     @classmethod
-    def wrap(cls: type[W], stored: Stored, layout: torch.Tensor) -> W:
-        weight = cls.without_memory(layout, layout.dtype, device())
-        weight._stored, weight._layout = stored, layout
+    def wrap(cls: type[W], region: Region) -> W:
+        weight = cls.without_memory(region.geometry)
+        weight._stored, weight._layout, weight._region = region.stored, region.layout, region
         return weight
 
     @classmethod
-    @_torch.outside_graphs
+    @_torch.not_compiled
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: OpOverload, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        # An operator's hash is slow.
-        handler = _HANDLERS.get(id(op)) or _HANDLERS.setdefault(id(op), (_handler(op), op))
-        return handler[0](op, args, kwargs or {})
+        # As by `outside_graphs`, but with no further call.
+        tracer = _torch.set_tracer(None)
+        try:
+            # An operator's hash is slow.
+            handler = _HANDLERS.get(id(op)) or _HANDLERS.setdefault(id(op), (_handler(op), op))
+            return handler[0](op, args, kwargs or {})
+        finally:
+            _torch.set_tracer(tracer)
 
     @property
     @_torch.outside_graphs
     def data(self) -> torch.Tensor:
         # Unlike `detach()`, it has a version of its own, so autograd does not notice an edit through it.
-        return self._alias(self._layout)
+        return self._alias(self._region)
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
@@ -55,8 +61,8 @@ class Weight(views.View):
         if not (isinstance(value, Weight) and value._stored is self._stored and value._is_like(self._layout)):
             refuse_write(self, "assigning to .data, as casting or moving the model does,")
 
-    def _alias(self, layout: torch.Tensor) -> "Weight":
-        alias = Weight.wrap(self._stored, layout)
+    def _alias(self, region: Region) -> "Weight":
+        alias = Weight.wrap(region)
         if self._scope:
             self._scope.add([alias])
         return alias
@@ -102,7 +108,7 @@ class Weight(views.View):
 _Handler = Callable[[OpOverload, tuple[Any, ...], dict[str, Any]], Any]
 
 
-_Place = Callable[[leases.Lease, Stored, torch.Tensor], torch.Tensor]
+_Place = Callable[[leases.Lease, Region], torch.Tensor]
 _HANDLERS: dict[int, tuple[_Handler, OpOverload]] = {}
 
 
@@ -116,7 +122,7 @@ def _handler(op: OpOverload) -> _Handler:
         return functools.partial(views.run_collective, kind=Weight)
     # Inference mode hands over composite operators whole, and `reshape` may or may not make a view.
     if _torch.is_composite(op, device()):
-        return _compute if op is aten.linear.default else _torch.decompose
+        return _directly(_FUNCTIONS[op]) if op in _FUNCTIONS else _torch.decompose
     if op in _torch.LAZY_VIEWS:
         return _view_of_copy
     if op.overloadpacket in _UNDECLARED_WRITES:
@@ -133,8 +139,18 @@ def _handler(op: OpOverload) -> _Handler:
         return _compute_exactly
     if op.namespace != "aten" or "sparse" in op.name() or "nested" in op.name():
         return _compute_custom
+    if op in _FUNCTIONS:
+        return _directly(_FUNCTIONS[op])
     return _write_or_compute if _torch.schema(op).is_mutable else _compute
 
+
+# Most calls are of these. They take no lists, and their functions are quicker to call than they are.
+_FUNCTIONS: dict[OpOverload, Callable[..., torch.Tensor]] = {
+    aten.linear.default: torch.nn.functional.linear,
+    aten.mm.default: torch.mm,
+    aten.addmm.default: torch.addmm,
+    aten.mul.Tensor: torch.mul,
+}
 
 # They update running statistics, although their schemas do not say so.
 _UNDECLARED_WRITES = (
@@ -153,16 +169,13 @@ def _view(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         _refuse_rounded_bits(base._stored)
     layouts = _torch.native(op)(base._layout, *args[1:], **kwargs)
     if isinstance(layouts, torch.Tensor):
-        return base._alias(layouts)
-    return [base._alias(layout) for layout in layouts]
+        return base._alias(Region(base._stored, layouts))
+    return [base._alias(Region(base._stored, layout)) for layout in layouts]
 
 
 def _transpose(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Each linear layer does, forward and backward, so the layout is kept."""
-    base, known = args[0], vars(args[0]._layout)
-    if "transposed" not in known:
-        known["transposed"] = base._layout.t().detach()
-    return base._alias(known["transposed"])
+    """Each linear layer does, forward and backward."""
+    return args[0]._alias(args[0]._region.transposed())
 
 
 def _refuse_rounded_bits(stored: Stored) -> None:
@@ -211,10 +224,7 @@ def refuse_max_norm(name: str) -> NoReturn:
 
 def lease_for(weights: list[Weight]) -> leases.Lease:
     embedding.follow()
-    lease = leases.take([weight._stored for weight in weights])
-    if session.on_use:
-        session.on_use(iter(weights))
-    return lease
+    return leases.take([weight._stored for weight in weights])
 
 
 def _compute(
@@ -224,6 +234,27 @@ def _compute(
     if kwargs:
         kwargs = dict(zip(kwargs, _on_blocks(kwargs.values(), lease, place), strict=True))
     return _torch.native(op)(*_on_blocks(args, lease, place), **kwargs)
+
+
+def _directly(function: Callable[..., torch.Tensor]) -> _Handler:
+    """A shortcut for `_compute`, while the weights are leased and lie where they did at their last use."""
+
+    def compute(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        lease, operands = None if session.on_use else leases.latest(), []
+        if lease is None:
+            return _compute(op, args, kwargs)
+        for value in args:
+            if isinstance(value, Weight):
+                last = (region := value._region).last
+                if last is None or last[0] != lease.blocks.get(region.chunk):
+                    del lease  # Or its chunks would stay pinned.
+                    return _compute(op, args, kwargs)
+                value = last[1]
+            operands.append(value)
+        embedding.follow()
+        return function(*operands, **kwargs)
+
+    return compute
 
 
 def _compute_custom(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -238,7 +269,7 @@ def _on_blocks(values: Iterable[Any], lease: leases.Lease, place: _Place) -> lis
     placed = []
     for value in values:
         if isinstance(value, Weight):
-            value = place(lease, value._stored, value._layout)
+            value = place(lease, value._region)
         elif type(value) is list:
             value = _on_blocks(value, lease, place)
         placed.append(value)
@@ -320,7 +351,7 @@ def _edit_copies(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], 
         stored = weight._stored
         if weight.dtype in narrow:
             return memory.read(stored, torch.float32)[0].to(device())
-        return views.plain_copy(Weight.wrap(stored, stored.layout))
+        return views.plain_copy(Weight.wrap(Region(stored, stored.layout)))
 
     args, kwargs = _torch.tree_map_only(torch.Tensor, widen, (args, kwargs))
     result, changed = views.run_on_copies(op, args, kwargs, Weight, fetch)

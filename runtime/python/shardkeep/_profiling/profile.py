@@ -22,7 +22,7 @@ from .._native import Error, write_timeline
 from .._params.gradients import Backwards
 from .._params.weight import Weight
 from .._runtime.job import stats
-from .._runtime.memory import Stored
+from .._runtime.stored import Stored
 from .._session import session
 from .calls import Calls, Span, span
 from .sections import Occurrence, Sections
@@ -93,11 +93,11 @@ class _Recorder:
             session.on_use = None
             self._end = time.time_ns()
 
-    def _note_use(self, weights: Iterator[Weight]) -> None:
+    def _note_use(self, weights: list[Stored]) -> None:
         now = time.time_ns()
         if not _torch.is_in_backward():
             self._forwards.setdefault(session[Backwards].count, now)
-        self._uses.extend((now, weight._stored) for weight in weights)
+        self._uses.extend((now, stored) for stored in weights)
 
     def _note_step(self, *_: Any) -> None:
         if self._step != (step := session.client.clock()[0]):

@@ -185,7 +185,7 @@ def attributes(value: Any) -> dict[str, Any]:
     if is_sharded_optimizer(value):
         return {
             f"{p._stored.id} {key}": part
-            for p, state in _local_states(value).items()
+            for p, state in _local_states(value)
             for key, part in state.items()
             if not isinstance(part, _torch.Wrapper)
         }
@@ -206,9 +206,9 @@ def is_sharded_optimizer(value: Any) -> bool:
     return issubclass(type(value), Optimizer) and value in session.optimizers
 
 
-def _local_states(optimizer: Optimizer) -> dict[ShardedParameter, dict[str, Any]]:
+def _local_states(optimizer: Optimizer) -> list[tuple[ShardedParameter, dict[str, Any]]]:
     states = optimizer.state.items() if isinstance(optimizer.state, dict) else ()
-    return {p: state for p, state in states if isinstance(p, ShardedParameter)}
+    return [(p, state) for p, state in states if isinstance(p, ShardedParameter)]
 
 
 @functools.lru_cache(4096)
@@ -223,7 +223,7 @@ def set_attribute(target: Any, name: str, value: Any) -> None:
         target.__closure__[names.index(name)].cell_contents = value  # type: ignore[index]
     elif is_sharded_optimizer(target):
         number, key = name.split(" ", 1)
-        next(own for p, own in _local_states(target).items() if p._stored.id == int(number))[key] = value
+        next(own for p, own in _local_states(target) if p._stored.id == int(number))[key] = value
     elif isinstance(target, type):
         setattr(target, name, value)
     elif name in _slots(kind):

@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from .. import _torch
+from .._native import identities
 from .._session import session
 from . import script, serialize
 from .kinds import Kind, kind_of
@@ -15,7 +16,8 @@ from .nodes import Entry, Heap, Node
 @dataclass(slots=True)
 class Outline:
     node: Node
-    ids: list[int]
+    held: bytes
+    trains: list[bool]
     values: list[Any]
     """Those that cannot change. They are kept so that no other object gets one of their ids."""
     children: list[tuple[Entry, int]]
@@ -28,15 +30,26 @@ class Outline:
         is_deep = any(isinstance(v, tuple | frozenset) and not _is_constant(v) for v in state.values())
         if is_deep or type(module).get_extra_state is not nn.Module.get_extra_state:
             return None
-        parts = _torch.module_parts(module)
+        tables = _torch.module_tables(module)
+        if not all(isinstance(table, dict) for table in tables):  # As in a scripted module.
+            return None
+        parts = [part for table in tables for item in table.items() for part in item]
         children = [(entry, id(value)) for value in state.values() if (entry := heap.entry_of(value))]
         values = [*filter(_is_constant, parts), *(v for v in state.values() if kind_of(v) is Kind.VALUE)]
-        return cls(node, list(map(id, parts)), values, children, _epoch())
+        return cls(node, identities(tables), _trains(tables[1]), values, children, epoch())
 
     def holds(self, module: nn.Module, heap: Heap) -> bool:
-        if self.ids != list(map(id, _torch.module_parts(module))) or self.epoch != _epoch():
+        tables = _torch.module_tables(module)
+        if self.held != identities(tables) or (self.trains and self.trains != _trains(tables[1])):
             return False
-        return all(heap.entries.get(key) is entry and entry.get() is not None for entry, key in self.children)
+        for entry, key in self.children:
+            if heap.entries.get(key) is not entry or entry.get() is None:
+                return False
+        return True
+
+
+def _trains(parameters: dict[str, Any]) -> list[bool]:
+    return [_torch.REAL_REQUIRES_GRAD.__get__(one) for one in parameters.values() if one is not None]
 
 
 def _is_constant(value: Any) -> bool:
@@ -45,6 +58,6 @@ def _is_constant(value: Any) -> bool:
     return type(value) in serialize.IMMUTABLE
 
 
-def _epoch() -> tuple[int, int]:
+def epoch() -> tuple[int, int]:
     """`shard` changes parameters in place, and which classes are the script's own may change too."""
     return session.registrations, len(session[script.Script].packages)

@@ -18,7 +18,7 @@ from .._params.gradients import ShardedParameter
 from .._runtime.device import device
 from .._runtime.job import say
 from .._session import session
-from . import kinds, samples, script, serialize, stateful
+from . import kinds, outline, samples, script, serialize, stateful
 from .cursor import cursor_of
 from .frames import Scope
 from .kinds import Kind
@@ -107,6 +107,7 @@ class _Walk:
     """By id, those that have been read ahead."""
     bytes_left: int = field(default_factory=lambda: MOST_BYTES)
     is_live: bool = True
+    epoch: tuple[int, int] = field(default_factory=outline.epoch)
 
     def run(self, scopes: list[Scope]) -> dict[str, Node]:
         bodies: dict[str, dict[str, Any]] = {}
@@ -191,7 +192,7 @@ class _Walk:
                 node = self.reuse(entry.name, None, Kind.OTHER, serialize.label_of(type(value)))
             else:
                 node = entry.node = self.try_to_observe(entry, value)
-            self.nodes[entry.name] = node
+            self.nodes[entry.reference.body] = node
             if since is not None and entry.born > since and not kinds.can_make(value, node.kind):
                 self.warn(entry, f"a {type(value).__name__} that the loop has made", NEW_ADVICE)
 
@@ -219,7 +220,7 @@ class _Walk:
 
     def try_to_observe(self, entry: Entry, value: Any) -> Node:
         try:
-            return self.observe(entry, value)
+            return self.outlined(entry, value) or self.observe(entry, value)
         except Exception as error:  # The script never asked for this, so a failure must not end it.
             self.warn(entry, f"which cannot be read ({error!r})", NEW_ADVICE)
             entry.probe = None
@@ -264,12 +265,18 @@ class _Walk:
         body = {k: v if type(v) in _FLAT else self.visit(v, name, k) for k, v in state.items()}
         return self.reuse(name, entry.node, entry.kind, label, body)
 
+    def outlined(self, entry: Entry, module: Any) -> Node | None:
+        """The node of a module that has not changed."""
+        known = entry.probe
+        if type(known) is not Outline or known.node is not entry.node or known.epoch != self.epoch:
+            return None
+        if not known.holds(module, self.heap):
+            return None
+        for child, _ in known.children:
+            self.reach(child, child.get())
+        return known.node
+
     def observe_module(self, entry: Entry, module: nn.Module, label: str) -> Node:
-        outline: Outline | None = entry.probe
-        if outline and outline.node is entry.node and outline.holds(module, self.heap):
-            for child, _ in outline.children:
-                self.reach(child, child.get())
-            return outline.node
         state = kinds.module_state(module)
         node = self.observe_attributes(entry, state, label)
         entry.probe = Outline.of(module, state, node, self.heap)

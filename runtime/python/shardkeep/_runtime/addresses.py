@@ -101,7 +101,7 @@ def _copy(stored: Stored) -> torch.Tensor:
 
 
 def _weight(stored: Stored) -> torch.Tensor:
-    return leases.take([stored]).tensor(stored, stored.layout)
+    return tensor_on(leases.take([stored]).storage(stored), stored.layout)
 
 
 def _fill(stored: Stored) -> None:

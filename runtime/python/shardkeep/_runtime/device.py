@@ -62,3 +62,7 @@ def slab_tensor(slab: int, dtype: torch.dtype) -> torch.Tensor:
     # It outlives the mode in which it is first asked for.
     with torch.inference_mode(False):
         return torch.empty(0, dtype=dtype, device=where).set_(storage, 0, (size // dtype.itemsize,), (1,))
+
+
+mapped_slab = functools.cache(slab_tensor)
+"""For the slabs that last as long as the sidecar."""

@@ -9,15 +9,11 @@ from .._native import WINDOW
 from .._session import session
 from . import addresses, bits, device
 from .job import say
-from .stored import DTYPE_NAMES as DTYPE_NAMES
-from .stored import WORD_BYTES
-from .stored import Stored as Stored
+from .stored import DTYPE_NAMES, WORD_BYTES, Stored
 from .watchdog import started
 
 Moment = tuple[int, int]
 """An optimizer's number, and which of its moments."""
-
-slab_tensor = functools.cache(device.slab_tensor)
 
 
 def as_kept(layout: torch.Tensor) -> torch.Tensor:
@@ -139,7 +135,7 @@ def draft_weights(stored: Stored, value: torch.Tensor) -> None:
 
 def draft_state(stored: Stored, optimizer: int, segments: dict[int, torch.Tensor], size: int) -> None:
     """Sends a custom optimizer's state: `size` bytes, which are zero but for `segments`, each at its key."""
-    window = slab_tensor(WINDOW, torch.uint8)
+    window = device.mapped_slab(WINDOW, torch.uint8)
     with session.window_lock:
         for start in range(0, max(size, 1), len(window)):
             filled, end = 0, min(start + len(window), size)
@@ -161,7 +157,7 @@ def read_state(stored: Stored, optimizer: int) -> torch.Tensor:
     """The bytes of a custom optimizer's state. One rank may call it alone."""
     stored.check_readable()
     session.has_read_weights = True
-    window = slab_tensor(WINDOW, torch.uint8)
+    window = device.mapped_slab(WINDOW, torch.uint8)
     with session.window_lock:
         data = torch.empty(
             session.client.read_state(optimizer, stored.id, 0), dtype=torch.uint8, device="cpu"
@@ -213,7 +209,7 @@ def _in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
 
 def _pieces(flat: torch.Tensor, dtype: torch.dtype) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
     """Each piece of `flat` that fits the window, with its start and as much of the window."""
-    window = slab_tensor(WINDOW, dtype)
+    window = device.mapped_slab(WINDOW, dtype)
     with session.window_lock:
         for start in range(0, len(flat), len(window)):
             piece = flat[start : start + len(window)]
