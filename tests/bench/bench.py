@@ -26,7 +26,7 @@ from bench_runs import ALLOCATORS, BIN
 from bench_simulation import simulation
 from bench_soak import soak
 from bench_store import store
-from bench_training import clipping, muon, training, variants
+from bench_training import clipping, memory, muon, training, variants
 from bench_tuning import chunks, growth, tensors, traffic
 
 HERE = Path(__file__).parent
@@ -80,6 +80,7 @@ PARTS = {
         training,
         host,
         variants,
+        memory,
         muon,
         clipping,
         chunks,

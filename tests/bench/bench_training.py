@@ -18,10 +18,7 @@ SETTINGS = {
     "the smallest cache": ("chunks.cacheSize=1",),
     "no standby": ("recovery.standby=false",),
 }
-WORK = {
-    "SmolLM2-135M": {"model": "HuggingFaceTB/SmolLM2-135M-Instruct"},
-    "four times the batch": {"sequences": 8},
-}
+OTHER_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FIGURES = ["Contender", "Step (s)", "x floor", "Speed-up", "Peak PSS (MiB)"]
 
 
@@ -95,7 +92,7 @@ def variants(args):
     ours = usual[0]._replace(contender="shardkeep")
     names = dict.fromkeys(usual, "as above")
     names |= {ours._replace(settings=settings): name for name, settings in SETTINGS.items()}
-    names |= {case._replace(**work): name for name, work in WORK.items() for case in usual}
+    names |= {case._replace(model=OTHER_MODEL): "SmolLM2-135M" for case in usual}
     runs = interleave(names, args)
     rows, errors = [], []
     for case, rounds in runs.items():
@@ -111,6 +108,23 @@ def variants(args):
         all(e <= limit for e in errors),
     )
     return table(["Variant", *FIGURES, "Loss drift"], rows), [target] if errors else []
+
+
+def memory(args):
+    """With a large batch the peak is as backward starts, when FSDP2 holds little but its shards."""
+    ours = Case(args.precisions[0], "default", "shardkeep", sequences=8)
+    no_standby, no_cache = SETTINGS["no standby"], SETTINGS["the smallest cache"]
+    names = {
+        ours._replace(contender="fsdp2"): "FSDP2",
+        ours: "shardkeep",
+        ours._replace(settings=no_standby): "with no standby",
+        ours._replace(settings=no_standby + no_cache): "and the smallest cache",
+    }
+    peaks = [peak_mib(rounds) for rounds in interleave(names, args).values()]
+    rows = [
+        [name, str(peak), f"{peak / peaks[0]:.2f}"] for name, peak in zip(names.values(), peaks, strict=True)
+    ]
+    return table(["Four times the batch", "Peak PSS (MiB)", "x FSDP2"], rows), []
 
 
 def muon(args):
