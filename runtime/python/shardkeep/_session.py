@@ -82,6 +82,11 @@ class Session(dict[type, Any]):
         self._models = [model for model in self._models if model.module() is not None or model.owners]
         return self._models
 
+    @property
+    def modules(self) -> list["nn.Module"]:
+        """Those that were given to `shard`, and are alive."""
+        return [module for model in self.models if (module := model.module()) is not None]
+
     def model_of(self, module: "nn.Module") -> Model:
         """The record of `module`, which is made at the first call."""
         model = next((model for model in self.models if model.module() is module), None)

@@ -209,9 +209,7 @@ def _allow_resizing() -> None:
         ):
             return resize(self, *args, **kwargs)
         holders = _optimizer.release(sharded)
-        owners = [
-            m for model in session.models if (m := model.module()) and not sharded.isdisjoint(m.parameters())
-        ]
+        owners = [module for module in session.modules if not sharded.isdisjoint(module.parameters())]
         for table in sharded:
             parameter.restore(table)
         try:

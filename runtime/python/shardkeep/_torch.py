@@ -99,7 +99,7 @@ def geometry(layout: torch.Tensor, dtype: torch.dtype, device: torch.device) -> 
 
 _make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
 _set_memory_error = torch._C._set_storage_data_ptr_access_error_msg  # type: ignore[attr-defined]
-_storage_address = torch._C._storage_address  # type: ignore[attr-defined]
+_storage_address = torch._C._storage_address
 
 
 class Wrapper(torch.Tensor):

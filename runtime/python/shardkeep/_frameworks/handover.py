@@ -25,28 +25,20 @@ def hand_over(models: Sequence[nn.Module], optimizers: Sequence[Optimizer], trai
         # `shard` would take a later model's parameters too, and not know their modules.
         later = _ids(models[at + 1 :]) - own
         ready = [one for one in waiting if _holds(one, own) and not _holds(one, later)]
-        if ready or model not in _known():
+        if ready or model not in session.modules:
             fresh = [p for p in model.parameters() if not isinstance(p, ShardedParameter)]
             _shard(model, ready)
             if trains and not ready:
                 thaw(fresh)
     for optimizer in list(waiting):
-        owners = [model for model in _known() if _holds(optimizer, _ids([model]))]
+        owners = [model for model in session.modules if _holds(optimizer, _ids([model]))]
         for owner in (owners or (models if optimizer in optimizers else []))[-1:]:
             _shard(owner, [optimizer])
-
-
-def has_sharded(module: nn.Module) -> bool:
-    return any(isinstance(parameter, ShardedParameter) for parameter in module.parameters())
 
 
 def _shard(model: nn.Module, optimizers: list[Optimizer]) -> None:
     session[_Waiting][:] = [one for one in session[_Waiting] if one not in optimizers]
     shard(model, optimizers)
-
-
-def _known() -> list[nn.Module]:
-    return [module for model in session.models if (module := model.module()) is not None]
 
 
 def _ids(models: Iterable[nn.Module]) -> set[int]:

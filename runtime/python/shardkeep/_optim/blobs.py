@@ -16,6 +16,7 @@ from .._resume import serialize
 from .._resume.serialize import Encoded, Tag
 from .._runtime import memory
 from .._runtime.device import HOST
+from .._runtime.safetensors import to_bytes
 from .._runtime.stored import Stored
 from .._session import session
 
@@ -76,8 +77,8 @@ def read(
     data = memory.read_state(stored, session.optimizers[optimizer])
     if not len(data):
         return {}
-    end = _LENGTH.size + _LENGTH.unpack(_bytes(data[: _LENGTH.size]))[0]
-    kind, lengths, description = serialize.decode(Encoded(_bytes(data[_LENGTH.size : end])))
+    end = _LENGTH.size + _LENGTH.unpack(to_bytes(data[: _LENGTH.size]))[0]
+    kind, lengths, description = serialize.decode(Encoded(to_bytes(data[_LENGTH.size : end])))
     if kind != type(optimizer).__name__:
         session.client.fail(
             "ModelMismatch",
@@ -102,10 +103,6 @@ def read(
 
     state: State = serialize.decode(Encoded(description), revive)
     return state
-
-
-def _bytes(data: torch.Tensor) -> bytes:
-    return bytes(data.tolist())
 
 
 @functools.cache

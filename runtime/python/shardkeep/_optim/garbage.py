@@ -1,9 +1,7 @@
 """Forgets the models that Python has collected."""
 
-import json
-
 from .._params import gradients
-from .._resume import serialize, state
+from .._resume import state
 from .._runtime import leases, lifetime
 from .._session import session
 
@@ -23,5 +21,4 @@ def release() -> None:
 def drop_recipes(models: set[int]) -> None:
     """`shardkeep export` cannot write these models, since checkpoints lack their weights."""
     for number in models:
-        session.recipes[number] = None
-    session[state.Trainer].recipes = serialize.from_bytes(json.dumps(session.recipes).encode())
+        state.set_recipe(number, None)

@@ -153,22 +153,22 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
 
 def _refuse_empty() -> None:
     """An optimizer of the parameters that require gradients is empty if `shard` has frozen them all."""
-    for model in session.models:
-        for parameter in awaiting_optimizer(module) if (module := model.module()) is not None else ():
+    for module in session.modules:
+        for parameter in _awaiting_optimizer(module):
             raise Error(
                 f"this optimizer has no parameters, and {parameter._stored.name} is frozen because shard() "
                 "was given no optimizer; make the optimizer first, and call shardkeep.shard(model, optimizer)"
             )
 
 
-def awaiting_optimizer(module: nn.Module) -> list[ShardedParameter]:
+def _awaiting_optimizer(module: nn.Module) -> list[ShardedParameter]:
     """The parameters that are frozen only because `shard` had no optimizer for them."""
     return [p for p in module.parameters() if isinstance(p, ShardedParameter) and p._awaits_optimizer]
 
 
 def thaw_model(model: nn.Module) -> None:
     """For a trainer that makes its optimizer of the parameters that require gradients."""
-    waiting = awaiting_optimizer(model)
+    waiting = _awaiting_optimizer(model)
     if waiting and any(parameter.requires_grad for parameter in model.parameters()):
         raise Error(
             f"{waiting[0]._stored.name} is frozen only because shard() was given no optimizer, beside "

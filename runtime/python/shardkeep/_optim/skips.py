@@ -7,7 +7,7 @@ import sys
 from dataclasses import dataclass, field
 from typing import NoReturn
 
-from .._native import Error
+from .._runtime.job import fail_at_exit
 from .._session import session
 
 LONGEST_RUN = 50
@@ -50,14 +50,7 @@ def _check_exit(start: _Clock, process: int) -> None:
     # Of the time before a restart only the counts are known, and every optimizer may have stepped.
     if not skipped or start[1] < start[0] * max(next(session.optimizer_numbers), 1):
         return
-    try:
-        _fail(f"every one of the job's {steps} steps was skipped, so nothing was trained")
-    except Error as error:
-        print(f"shardkeep.Error: {error}", file=sys.stderr, flush=True)
-        sys.stdout.flush()
-    finally:
-        # An exception here would leave the exit code at 0.
-        os._exit(1)
+    fail_at_exit(lambda: _fail(f"every one of the job's {steps} steps was skipped, so nothing was trained"))
 
 
 def _first_tensor() -> str | None:

@@ -7,9 +7,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from .._native import Error
+from .._runtime.bits import as_integers
 from .._session import session
-
-_WORDS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def report_step(optimizer: Optimizer, *_: object) -> None:
@@ -33,4 +32,4 @@ def _checksum(gradient: torch.Tensor) -> torch.Tensor:
     """A sum of integers does not depend on the order, and so on no rank's hardware."""
     values = gradient.detach().coalesce().values() if gradient.is_sparse else gradient.detach()
     values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
-    return values.view(_WORDS[values.itemsize]).sum(dtype=torch.int64)
+    return as_integers(values).sum(dtype=torch.int64)

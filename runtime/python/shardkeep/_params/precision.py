@@ -3,7 +3,7 @@
 import functools
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,13 +12,12 @@ from torch import nn
 
 from .. import _torch
 from .._runtime import memory
+from .._runtime.safetensors import Loader
 from .._runtime.stored import DTYPE_NAMES
 from .._session import session
 from .gradients import ShardedParameter
 
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
-
-_Loader = Callable[[str], torch.Tensor]
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -27,7 +26,7 @@ def working_dtype() -> torch.dtype:
 
 
 def narrowed(
-    model: nn.Module, parameters: dict[str, torch.Tensor], loaders: Mapping[torch.Tensor, _Loader]
+    model: nn.Module, parameters: dict[str, torch.Tensor], loaders: Mapping[torch.Tensor, Loader]
 ) -> dict[torch.Tensor, torch.dtype]:
     """The parameters whose type must change to the job's precision. Every rank must call it."""
     precision = working_dtype()
@@ -65,7 +64,7 @@ def _kept_wide(model: nn.Module, precision: torch.dtype) -> Iterator[nn.Paramete
             )
 
 
-def lose_bits(dtypes: Mapping[torch.Tensor, torch.dtype], loaders: Mapping[torch.Tensor, _Loader]) -> bool:
+def lose_bits(dtypes: Mapping[torch.Tensor, torch.dtype], loaders: Mapping[torch.Tensor, Loader]) -> bool:
     """Whether narrowing rounds any of the first rank's values. Every rank must call it."""
 
     def is_rounded(parameter: torch.Tensor, dtype: torch.dtype) -> bool:
@@ -78,7 +77,7 @@ def lose_bits(dtypes: Mapping[torch.Tensor, torch.dtype], loaders: Mapping[torch
     return bool(memory.share_text("yes" * any(is_rounded(*each) for each in candidates)))
 
 
-def _is_packed(parameter: torch.Tensor, loader: _Loader | None) -> bool:
+def _is_packed(parameter: torch.Tensor, loader: Loader | None) -> bool:
     """Whether it is a container of bits, such as 4-bit weights, which a cast would take for numbers."""
     if parameter.requires_grad or (loader and loader("meta").dtype != parameter.dtype):
         return False

@@ -144,8 +144,7 @@ class _Recorder:
         later_passes = [moment for moment in self._forwards.values() if start <= moment][1:]
         end = min([end, *later_passes])
         used = [stored for moment, stored in self._uses if start <= moment < end]
-        modules = (model.module() for model in session.models)
-        parameters = (p for module in modules if module is not None for p in module.parameters())
+        parameters = (p for module in session.modules for p in module.parameters())
         sharded = {*used, *(p._stored for p in parameters if isinstance(p, Weight))}
         indices = {
             stored: index for index, stored in enumerate(sorted(sharded, key=lambda stored: stored.id))

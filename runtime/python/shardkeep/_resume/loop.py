@@ -1,6 +1,5 @@
 """What the script, the integrations and the optimizers tell the loop, and which iteration a step is in."""
 
-import json
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
@@ -170,8 +169,7 @@ def add_model(module: nn.Module, describe: Callable[[int], dict[str, Any]]) -> N
     state.find_buffers(model, module)
     session[Heap].forget_unused(seen_too=True)
     if session.has_sidecar and session.identity.data_rank == 0:
-        session.recipes[model.number] = describe(model.number)
-        session[state.Trainer].recipes = serialize.from_bytes(json.dumps(session.recipes).encode())
+        state.set_recipe(model.number, describe(model.number))
     if resumed and replay.is_kept(session.shard_calls):
         state.restore_buffers(model, resumed.buffers)
     if session.has_sidecar and not session.shard_calls:

@@ -2,7 +2,6 @@
 
 import atexit
 import functools
-import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,9 +10,8 @@ from typing import Any
 
 import torch
 
-from .._native import Error
 from .._params import gradients
-from .._runtime.job import say
+from .._runtime.job import fail_at_exit, say
 from .._session import session
 from . import bytecode, frames, passes, restore, rng, script, state
 from .cursor import ANOTHER_JOB, OWN_CHECKPOINT, Position, differs, start_workers
@@ -103,17 +101,11 @@ def _check_exit() -> None:
     # One with no loop may only evaluate.
     if not replay.has_looped:
         return say(f"warning: the script ends with the weights of step {replay.step}; any load was ignored")
-    try:
-        stop(
-            "the script has ended before its loop was back there; if code between passes ended it, as early "
-            "stopping can, loop over shardkeep.resumable(range(epochs)); " + ANOTHER_JOB
-        )
-    except Error as error:
-        print(f"shardkeep.Error: {error}", file=sys.stderr, flush=True)
-        sys.stdout.flush()
-    finally:
-        # An exception here would leave the exit code at 0.
-        os._exit(1)
+    why = (
+        "the script has ended before its loop was back there; if code between passes ended it, as early "
+        "stopping can, loop over shardkeep.resumable(range(epochs)); "
+    )
+    fail_at_exit(lambda: stop(why + ANOTHER_JOB))
 
 
 def is_kept(shard_call: int) -> bool:

@@ -29,8 +29,7 @@ _CONTAINERS = (Kind.LIST, Kind.SET, Kind.DICT)
 
 
 def sharded_parameters() -> dict[int, ShardedParameter]:
-    modules = [module for model in session.models if (module := model.module()) is not None]
-    found = [p for module in modules for p in module.parameters() if isinstance(p, ShardedParameter)]
+    found = [p for module in session.modules for p in module.parameters() if isinstance(p, ShardedParameter)]
     return {parameter._stored.id: parameter for parameter in found}
 
 

@@ -47,6 +47,11 @@ class Trainer:
     """Each optimizer's numbers when a pass first saw it, as JSON."""
 
 
+def set_recipe(model: int, recipe: dict[str, Any] | None) -> None:
+    session.recipes[model] = recipe
+    session[Trainer].recipes = serialize.from_bytes(json.dumps(session.recipes).encode())
+
+
 def find_buffers(model: Model, module: nn.Module) -> None:
     model.owners.clear()
     for name, owner in module.named_modules():

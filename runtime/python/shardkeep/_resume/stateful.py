@@ -32,8 +32,7 @@ def check(named: dict[str, Any]) -> None:
 
 def kept(named: dict[str, Any], loaders: Iterable[Any]) -> dict[str, Any]:
     """Leaves out what is kept anyway: sharded models, their optimizers, and the place of a loader."""
-    others = {*map(id, loaders), *map(id, session.optimizers)}
-    others |= {id(model.module()) for model in session.models}
+    others = {*map(id, loaders), *map(id, session.optimizers), *map(id, session.modules)}
     return {
         n: value
         for n, value in named.items()

@@ -30,6 +30,9 @@ def narrow(source: torch.Tensor, target: torch.Tensor) -> None:
         target.view(torch.int16)[nans] = (words >> 31 << 15 | 0x7FFF & ~mask | payloads).short()
 
 
+def as_integers(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.itemsize])
+
+
 def have_same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
-    words = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[one.itemsize]
-    return torch.equal(one.view(words), other.view(words))
+    return torch.equal(as_integers(one), as_integers(other))

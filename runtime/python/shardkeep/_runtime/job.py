@@ -1,8 +1,10 @@
 """This process's place in the job, and what it reports."""
 
 import json
+import os
 import sys
-from typing import Any, SupportsFloat
+from collections.abc import Callable
+from typing import Any, NoReturn, SupportsFloat
 
 from .._native import MAX_METRIC_NAME_BYTES, MAX_METRICS, Error
 from .._session import session
@@ -31,6 +33,17 @@ def data_world_size() -> int:
 def say(text: str) -> None:
     if rank() == 0:
         print(f"shardkeep: {text}", file=sys.stderr, flush=True)
+
+
+def fail_at_exit(fail: Callable[[], NoReturn]) -> NoReturn:
+    """In an `atexit` function, the exception that `fail` raises would leave the exit code at 0."""
+    try:
+        fail()
+    except Error as error:
+        print(f"shardkeep.Error: {error}", file=sys.stderr, flush=True)
+        sys.stdout.flush()
+    finally:
+        os._exit(1)
 
 
 def log(**metrics: SupportsFloat) -> None:

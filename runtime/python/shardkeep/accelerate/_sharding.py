@@ -9,9 +9,9 @@ from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 from torch.optim import Optimizer
 
-from .._frameworks.handover import hand_over, has_sharded
+from .._frameworks.handover import hand_over
 from .._native import Error
-from .._params.gradients import ShardedParameter, backward, clip_grad_norm_
+from .._params.gradients import ShardedParameter, backward, clip_grad_norm_, has_sharded
 
 
 class ShardingAccelerator(accelerate.Accelerator):  # type: ignore[misc]

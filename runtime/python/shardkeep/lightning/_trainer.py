@@ -7,8 +7,9 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from .._frameworks.handover import hand_over, has_sharded
+from .._frameworks.handover import hand_over
 from .._optim.optimizer import thaw_model
+from .._params.gradients import has_sharded
 from .._resume import loop
 from .._session import session
 from . import _loop
