@@ -112,6 +112,14 @@ def test_a_breakpoint_outlasts_the_step_timeout(sandbox, warm_trainers):
     assert not any("has waited" in line for line in lines)
 
 
+def test_pdbs_own_function_and_its_interact_command_work(sandbox):
+    trainer = python("import pdb, shardkeep\nvalue = 6\npdb.set_trace()\nprint('went on')")
+    command = sandbox.start("run", *trainer, stdin=subprocess.PIPE)
+    command.process.communicate(b"interact\nprint('got', value * 7)\nraise SystemExit\nc\n", TIMEOUT_S)
+    assert "got 42" in command.exits(0).stderr
+    assert "went on" in command.stdout
+
+
 def test_ranks_take_turns_at_a_breakpoint_and_quitting_stops_the_job(sandbox):
     trainer = python("import os\nrank = int(os.environ['RANK'])\nbreakpoint()\nprint('went on')")
     for typed, code in [("p rank + 70\nc\n" * 2, 0), ("q\n", 130), ("", 130)]:

@@ -12,10 +12,13 @@ from typing import TYPE_CHECKING, Any
 if sys.hexversion < 0x30A0000:
     raise ImportError("shardkeep needs Python 3.10 or newer; use a newer image")
 
+from . import _debugger
 from ._native import Error
 from ._runtime.job import data_rank, data_world_size, log, rank, stats, world_size
 
 _OLDEST_TORCH = (2, 6)
+
+_debugger.replace_pdbs()
 
 if TYPE_CHECKING:
     from ._history.table import History

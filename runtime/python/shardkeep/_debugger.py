@@ -66,12 +66,28 @@ def set_trace(*, header: str | None = None) -> None:
             """Stops the job, as Ctrl-C does."""
             terminal.end_job()
 
+        def do_interact(self, arg: str) -> None:
+            stdin, sys.stdin = sys.stdin, terminal
+            try:
+                with contextlib.redirect_stdout(terminal), contextlib.suppress(SystemExit):
+                    super().do_interact(arg)
+            finally:
+                sys.stdin = stdin
+
         do_q = do_exit = do_EOF = do_quit
 
     debugger = Debugger(stdin=cast(IO[str], terminal), stdout=terminal, nosigint=True)
     if header is not None:
         debugger.message(header)
     debugger.set_trace(sys._getframe(1))
+
+
+def replace_pdbs() -> None:
+    """pdb's own `set_trace` would find no stdin."""
+    if os.environ.get("PYTHONBREAKPOINT") == f"{__name__}.set_trace":
+        import pdb
+
+        pdb.set_trace = set_trace
 
 
 def is_job_paused() -> bool:
