@@ -62,6 +62,7 @@ for epoch in range(9):
         break
 saved = [load_file(f"{out}/{name}/model.safetensors")["weight"].item() for name in ["first", *range(4)]]
 print("saved", saved, "after", done, "with the sum", average.value.item(), flush=True)
+print("lengths", len(resumable("abc")), hasattr(resumable(iter("abc")), "__len__"), flush=True)
 try:
     for _ in zip(resumable("ab"), resumable("cd")):
         print("zipped")
@@ -74,4 +75,5 @@ def test_a_script_with_no_functions_gets_its_state_back_and_keeps_its_new_settin
     result = run(tmp_path, "replicas=1", script=["-c", TOP_LEVEL]).says("restart 2, from step 5")
     result.says("saved [0.0, 3.0, 10.0, 21.0, 36.0] after 8 with the sum 120.0")
     result.says("changed lr from 1 to 2, but the job goes on with its own", "as in resumable(zip(a, b))")
+    result.says("lengths 3 False")
     assert "zipped" not in result.output

@@ -43,6 +43,13 @@ class Items(Iterator[T]):
             raise
 
 
+class SizedItems(Items[T]):
+    """Of an iterable that has a length, which a progress bar asks for."""
+
+    def __len__(self) -> int:
+        return self._pass.length
+
+
 def _iterations(this: Pass) -> Generator[Any, None, None]:
     loop = session[Loop]
     try:

@@ -25,7 +25,7 @@ from . import (
     writes,
 )
 from .cursor import Cursor, follow_loaders
-from .items import Items
+from .items import Items, SizedItems
 from .nesting import Loop
 from .nodes import Heap
 from .notes import Mark
@@ -54,7 +54,8 @@ def resumable(iterable: Iterable[T], **named: Any) -> Iterator[T]:
     """
     stateful.check(named)
     script.add_package(sys._getframe(1).f_globals.get("__name__", ""))
-    return Items(Pass(named, Cursor(iterable), called_at=session[Loop].items))
+    this = Pass(named, Cursor(iterable), called_at=session[Loop].items)
+    return SizedItems(this) if this.length else Items(this)
 
 
 class Iterations:
