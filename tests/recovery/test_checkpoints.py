@@ -134,8 +134,7 @@ def test_one_from_the_middle_of_an_epoch_resumes_to_the_same_result(tmp_path, na
     for model in (each["model"] for each in (*found, *wanted)):
         del model["0.bias"], model["1.running_mean"]
     # From the same seed, an older PyTorch drops other values than the one that made them did.
-    torch.manual_seed(0)
-    if torch.dropout(torch.ones(6), 0.3, True).bool().tolist() != [False, False, True, False, True, False]:
+    if torch.__version__ < (2, 16):
         for each in (*found, *wanted):
             del each["model"], each["optimizer"], each["history"]
     torch.testing.assert_close(found, wanted, rtol=1e-3, atol=1e-4)

@@ -1,18 +1,20 @@
 """Weights that are edited in place."""
 
 import copy
+import sys
 
 import peft
 import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from jobs import BF16, HYBRID, ON_DISK, THREE_OWNERS, TWO, on
+from jobs import ALONE, BF16, HYBRID, ON_DISK, THREE_OWNERS, TWO, on
 from torch import nn
 from torch.testing import assert_close
 from twins import WIDTH, Twins, adamw, batch, join_group, mlp, regress
 
 import shardkeep
+from shardkeep._params import weight
 
 
 def assign_to_part(model):
@@ -187,3 +189,23 @@ def test_an_average_that_is_split_otherwise_and_larger_than_the_window(job):
         for ours, theirs in ((target, source), (expected, build(100, 1_500_000))):
             torch._foreach_lerp_([ours[0], ours[2]], [theirs[1], theirs[0]], 0.25)
     assert_close(target.state_dict(), expected.state_dict())
+
+
+@on(ALONE)
+def test_only_a_linear_layers_own_transposes_skip_the_dispatch_of_their_product(job, monkeypatch):
+    layer, leased, kinds = nn.Linear(4, 4, bias=False), [], []
+    shardkeep.shard(layer, torch.optim.SGD(layer.parameters()))
+    lease_for = weight.lease_for
+    monkeypatch.setattr(
+        weight, "lease_for", lambda w: leased.append(sys._getframe(1).f_code.co_name) or lease_for(w)
+    )
+    x = torch.ones(2, 4, requires_grad=True)
+    y = layer(x)
+    assert "_transpose" not in leased
+    y.grad_fn.register_prehook(lambda _: kinds.append(type(layer.weight.t())))
+    y.sum().backward()
+    with torch.no_grad():
+        kinds.append(type(layer.weight.t()))
+        assert torch.equal(layer(x), y)
+    assert (kinds, leased.count("_transpose")) == ([weight.Weight] * 2, 2)
+    torch.testing.assert_close(x.grad, layer.weight.sum(0).expand(2, 4))

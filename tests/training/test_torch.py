@@ -60,7 +60,8 @@ def test_every_private_name_is_still_there():
     # Builds with no CUDA lack the first, and the second is Python's.
     absent -= {"torch._C._cuda_getCurrentRawStream", "sys._getframe"}
     if torch.__version__ < (2, 8):
-        absent = {text for text in absent if "_top_saved_tensors_default_hooks" not in text}
+        later = ("_top_saved_tensors_default_hooks", "_set_storage_data_ptr_access_error_msg")
+        absent = {text for text in absent if not text.endswith(later)}
     assert not absent, MEND
 
 

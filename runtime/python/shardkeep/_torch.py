@@ -10,6 +10,7 @@ import operator
 import sys
 import traceback
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, TypeVar, cast
 
 import torch
@@ -98,7 +99,8 @@ def geometry(layout: torch.Tensor, dtype: torch.dtype, device: torch.device) -> 
 
 
 _make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
-_set_memory_error = torch._C._set_storage_data_ptr_access_error_msg  # type: ignore[attr-defined]
+# conda-forge's PyTorch 2.6 lacks it, and faults where others would raise.
+_set_memory_error = getattr(torch._C, "_set_storage_data_ptr_access_error_msg", lambda *_: None)
 _storage_address = torch._C._storage_address
 
 
@@ -321,6 +323,18 @@ def can_nest_saved_tensor_hooks() -> bool:
 def saved_tensor_hooks() -> tuple[Any, Any] | None:
     """The functions that pack and unpack what autograd saves, if any."""
     return _top_hooks(False) if _top_hooks else None
+
+
+_LINEAR = nn.Linear.forward.__code__
+_ENGINE = torch.autograd.graph._engine_run_backward.__code__
+
+
+def is_linear_layer(caller: FrameType | None) -> bool:
+    """Whether an operator comes from `nn.Linear`, or from autograd's formula for a product of matrices."""
+    # Autograd's threads for GPUs have no frame of their own.
+    if caller is None or caller.f_code is _ENGINE:
+        return type(current_node()).__name__ in ("MmBackward0", "AddmmBackward0")
+    return caller.f_code is _LINEAR
 
 
 def is_in_backward() -> bool:

@@ -175,7 +175,14 @@ def _view(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 def _transpose(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Each linear layer does, forward and backward."""
-    return args[0]._alias(args[0]._region.transposed())
+    base = args[0]
+    if torch.is_grad_enabled() or not _torch.is_linear_layer(sys._getframe(1).f_back):
+        return base._alias(base._region.transposed())
+    # It goes into one product and is dropped, so that product need not come through Python.
+    lease = lease_for([base])
+    plain = lease.operand(base._region).t()
+    vars(plain)["lease"] = lease
+    return plain
 
 
 def _refuse_rounded_bits(stored: Stored) -> None:
