@@ -101,7 +101,7 @@ def geometry(layout: torch.Tensor, dtype: torch.dtype, device: torch.device) -> 
 _make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
 # conda-forge's PyTorch 2.6 lacks it, and faults where others would raise.
 _set_memory_error = getattr(torch._C, "_set_storage_data_ptr_access_error_msg", lambda *_: None)
-_storage_address = torch._C._storage_address
+_storage_address = torch._C._storage_address  # type: ignore[attr-defined]
 
 
 class Wrapper(torch.Tensor):
