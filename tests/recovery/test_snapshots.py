@@ -24,10 +24,9 @@ from shardkeep._session import session
 def restarted(monkeypatch):
     """Gives the variables that `make` returns, as a restart has them after each of `changes` has run."""
     monkeypatch.setattr(snapshot, "say", print)
-    before = dict(session)
 
     def begin(make):
-        session.clear()
+        monkeypatch.setattr(session, "_parts", {})
         monkeypatch.setattr(session, "has_read_weights", False)
         scopes = [frames.Scope("loop", make(), None)]
         snapshot.take(scopes, snapshot.Moment())
@@ -44,9 +43,7 @@ def restarted(monkeypatch):
         Restore(serialize.decode(root), is_resized=False).run(scopes)
         return scopes[0].variables
 
-    yield run
-    session.clear()
-    session.update(before)
+    return run
 
 
 def test_only_what_the_loop_has_changed_is_put_back(restarted):

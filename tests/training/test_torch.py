@@ -61,7 +61,7 @@ def test_every_private_name_is_still_there():
     absent -= {"torch._C._cuda_getCurrentRawStream", "sys._getframe"}
     if torch.__version__ < (2, 8):
         later = ("_top_saved_tensors_default_hooks", "_set_storage_data_ptr_access_error_msg")
-        absent = {text for text in absent if not text.endswith(later)}
+        absent = {text for text in absent if not any(name in text for name in later)}
     assert not absent, MEND
 
 

@@ -35,7 +35,7 @@ class Model:
     constants: dict[str, tuple[int, int]] = field(default_factory=dict)
 
 
-class Session(dict[type, Any]):
+class Session:
     """What several sub-packages share is an attribute. The rest is `session[Kind]`."""
 
     def __init__(self) -> None:
@@ -63,18 +63,18 @@ class Session(dict[type, Any]):
         """Is called before a whole copy of sharded values is handed out."""
         self.put_aside: Callable[[Any], Any] | None = None
         """While a `state_dict()` is made only to be written, is given each copy and says what to hand out."""
+        self._parts: dict[type, Any] = {}
 
-    if TYPE_CHECKING:
-
-        def __getitem__(self, kind: type[T]) -> T: ...
-
-    def __missing__(self, kind: type[T]) -> T:
+    def __getitem__(self, kind: type[T]) -> T:
         """The state of one subject, made at first use. Its class stays beside the code that changes it."""
-        part: T = self.setdefault(kind, kind())
+        try:
+            part: T = self._parts[kind]
+        except KeyError:
+            part = self._parts.setdefault(kind, kind())
         return part
 
     def forget(self, kind: type) -> None:
-        self.pop(kind, None)
+        self._parts.pop(kind, None)
 
     @property
     def models(self) -> list[Model]:

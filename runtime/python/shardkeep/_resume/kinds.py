@@ -19,7 +19,7 @@ from torch.utils import data
 
 from .. import _torch
 from .._params.gradients import ShardedParameter
-from .._session import Session, session
+from .._session import session
 from . import rng, script, serialize
 from .cursor import Cursor
 
@@ -113,7 +113,7 @@ def _kind_of_type(kind: type, own: bool) -> Kind:
             (*serialize.IMMUTABLE, enum.Enum, numpy.number if numpy else (), numpy.bool_ if numpy else ()),
             Kind.VALUE,
         ),
-        ((enum.EnumMeta, Session), Kind.OTHER),
+        (enum.EnumMeta, Kind.OTHER),
         ((tuple, frozenset), Kind.TUPLE),
         ((list, collections.deque), Kind.LIST),
         (set, Kind.SET),
