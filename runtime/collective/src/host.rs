@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpStream};
+use std::ops::Range;
 use std::sync::{Arc, mpsc};
 use std::thread;
 
@@ -14,7 +15,7 @@ use crate::links::DataLinks;
 use crate::{Collective, Error};
 
 /// Gradients are added in pieces of this size as they arrive, while they are still in the second-level cache.
-const SCRATCH_BYTES: usize = 256 << 10;
+const PIECE_BYTES: usize = 256 << 10;
 
 type Sends<'a> = &'a [Outgoing<Array<Memory>>];
 type Receives<'a> = &'a [Incoming<Array<Memory>>];
@@ -22,8 +23,15 @@ type Receives<'a> = &'a [Incoming<Array<Memory>>];
 /// Arrays on loan to a rank of the same pod, or to the lender itself. Dropping it tells the lender.
 #[derive(Debug)]
 pub struct Parcel {
+    /// What is still to be received, last first.
     arrays: Vec<Array<Memory>>,
     _lender: mpsc::Sender<()>,
+}
+
+/// What one rank has sent in an exchange.
+enum Inbox<'a> {
+    Remote(&'a TcpStream),
+    Local(Parcel),
 }
 
 /// The way to one other rank.
@@ -57,7 +65,7 @@ impl HostCollective {
     pub fn new(cpu: Cpu, rank: Rank, mut links: BTreeMap<Rank, Link>) -> io::Result<Self> {
         let (to_itself, from_itself) = mpsc::channel();
         links.insert(rank, Link::Local(to_itself, from_itself));
-        Ok(Self { cpu, rank, links, remote: None, scratch: Arc::new(cpu.allocate(SCRATCH_BYTES)?) })
+        Ok(Self { cpu, rank, links, remote: None, scratch: Arc::new(cpu.allocate(PIECE_BYTES)?) })
     }
 
     /// Has it open the links that it lacks, as it comes to need them. A private runtime has no `remote` ranks.
@@ -81,62 +89,94 @@ impl HostCollective {
         self.links.get(&rank).ok_or(Error::Mismatch(rank))
     }
 
+    /// Senders that add to the same targets do so piece by piece, so that a sum is written to memory only once.
     fn receive(&self, receives: Receives<'_>) -> Result<(), Error> {
-        for receives in receives.chunk_by(|a, b| a.from == b.from) {
-            let from = receives[0].from;
-            match self.link(from)? {
-                Link::Remote(stream) => self.read(from, stream, receives)?,
-                Link::Local(_, parcels) => {
-                    let parcel =
-                        parcels.recv().map_err(|error| Error::Lost(from, io::Error::other(error)))?;
-                    self.unpack(from, &parcel, receives)?;
+        let is_remote = |rank| matches!(self.links.get(&rank), Some(Link::Remote(_)));
+        for senders in passes(receives, is_remote) {
+            let mut inboxes = senders.iter().map(|from| self.open(from)).collect::<Result<Vec<_>, _>>()?;
+            for (index, Incoming { target, .. }) in senders[0].iter().enumerate() {
+                let most = if senders.len() == 1 { usize::MAX } else { PIECE_BYTES / target.dtype.bytes() };
+                for piece in pieces(target.range.len(), most).map(|piece| target.slice(piece)) {
+                    for (inbox, receives) in inboxes.iter_mut().zip(&senders) {
+                        let incoming = Incoming { target: piece.clone(), ..receives[index] };
+                        match inbox {
+                            Inbox::Remote(stream) => self.read(stream, &incoming)?,
+                            Inbox::Local(parcel) => self.unpack(parcel, &incoming)?,
+                        }
+                    }
                 }
             }
         }
         Ok(())
     }
 
-    fn read(&self, from: Rank, mut stream: &TcpStream, receives: Receives<'_>) -> Result<(), Error> {
-        let mut read = |bytes: &mut [u8]| stream.read_exact(bytes).map_err(|error| Error::Lost(from, error));
-        let mut announced = header(0);
-        read(&mut announced)?;
-        if announced != header(wire_bytes(receives)) {
-            return Err(Error::Mismatch(from));
+    /// Waits for the sender of `receives`, and checks that it has as many bytes.
+    fn open(&self, receives: Receives<'_>) -> Result<Inbox<'_>, Error> {
+        let (from, mut announced) = (receives[0].from, header(0));
+        let inbox = match self.link(from)? {
+            Link::Remote(stream) => {
+                read(from, stream, &mut announced)?;
+                Inbox::Remote(stream)
+            }
+            Link::Local(_, parcels) => {
+                let parcel = parcels.recv().map_err(|error| Error::Lost(from, io::Error::other(error)))?;
+                announced = header(parcel.arrays.iter().map(|array| array.bytes().len()).sum());
+                Inbox::Local(parcel)
+            }
+        };
+        if announced == header(wire_bytes(receives)) { Ok(inbox) } else { Err(Error::Mismatch(from)) }
+    }
+
+    fn read(&self, stream: &TcpStream, incoming: &Incoming<Array<Memory>>) -> Result<(), Error> {
+        let &Incoming { from, dtype, ref target, keep } = incoming;
+        if keep == 0.0 && dtype == target.dtype {
+            return read(from, stream, &mut target.write()?);
         }
-        for Incoming { dtype, target, keep, .. } in receives {
-            if *keep == 0.0 && *dtype == target.dtype {
-                read(&mut target.write()?)?;
-                continue;
-            }
-            let (elements, piece) = (target.range.len(), SCRATCH_BYTES / dtype.bytes());
-            for start in (0..elements).step_by(piece) {
-                let count = piece.min(elements - start);
-                let scratch = Array { memory: self.scratch.clone(), dtype: *dtype, range: 0..count };
-                read(&mut scratch.write()?)?;
-                self.cpu.combine(&target.slice(start..start + count), &scratch, *keep)?;
-            }
+        for piece in pieces(target.range.len(), PIECE_BYTES / dtype.bytes()) {
+            let scratch = Array { memory: self.scratch.clone(), dtype, range: 0..piece.len() };
+            read(from, stream, &mut scratch.write()?)?;
+            self.cpu.combine(&target.slice(piece), &scratch, keep)?;
         }
         Ok(())
     }
 
-    fn unpack(&self, from: Rank, parcel: &Parcel, receives: Receives<'_>) -> Result<(), Error> {
-        if parcel.arrays.iter().map(|array| array.bytes().len()).sum::<usize>() != wire_bytes(receives) {
-            return Err(Error::Mismatch(from));
-        }
-        let mut sources: Vec<_> = parcel.arrays.iter().rev().cloned().collect();
-        for Incoming { dtype, target, keep, .. } in receives {
-            let mut done = 0;
-            while done < target.range.len() {
-                let source =
-                    sources.pop().filter(|source| source.dtype == *dtype).ok_or(Error::Mismatch(from))?;
-                let count = source.range.len().min(target.range.len() - done);
-                self.cpu.combine(&target.slice(done..done + count), &source.slice(0..count), *keep)?;
-                sources.extend((count < source.range.len()).then(|| source.slice(count..source.range.len())));
-                done += count;
-            }
+    fn unpack(&self, parcel: &mut Parcel, incoming: &Incoming<Array<Memory>>) -> Result<(), Error> {
+        let &Incoming { from, dtype, ref target, keep } = incoming;
+        let mut done = 0;
+        while done < target.range.len() {
+            let source = parcel.arrays.pop().filter(|source| source.dtype == dtype);
+            let source = source.ok_or(Error::Mismatch(from))?;
+            let (len, count) = (source.range.len(), source.range.len().min(target.range.len() - done));
+            self.cpu.combine(&target.slice(done..done + count), &source.slice(0..count), keep)?;
+            parcel.arrays.extend((count < len).then(|| source.slice(count..len)));
+            done += count;
         }
         Ok(())
     }
+}
+
+/// Groups the senders that follow each other and have the same targets, with at most one remote sender in a group.
+/// Those write to one rank after another, so ranks that each waited for two of them would wait for ever.
+fn passes<'a>(receives: Receives<'a>, is_remote: impl Fn(Rank) -> bool) -> Vec<Vec<Receives<'a>>> {
+    let place = |Incoming { target, .. }: &Incoming<Array<Memory>>| {
+        (Arc::as_ptr(&target.memory), target.dtype, target.range.clone())
+    };
+    let mut passes = Vec::<Vec<Receives<'a>>>::new();
+    for next in receives.chunk_by(|a, b| a.from == b.from) {
+        let fits = |pass: &&mut Vec<Receives<'a>>| {
+            pass[0].iter().map(place).eq(next.iter().map(place))
+                && !(is_remote(next[0].from) && pass.iter().any(|other| is_remote(other[0].from)))
+        };
+        match passes.last_mut().filter(fits) {
+            Some(pass) => pass.push(next),
+            None => passes.push(vec![next]),
+        }
+    }
+    passes
+}
+
+fn pieces(len: usize, most: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..len).step_by(most).map(move |start| start..start + most.min(len - start))
 }
 
 impl Collective<Cpu> for HostCollective {
@@ -149,7 +189,7 @@ impl Collective<Cpu> for HostCollective {
             match self.link(to)? {
                 Link::Remote(stream) => remote.push((to, stream, sends)),
                 Link::Local(parcels, _) => {
-                    let arrays = sends.iter().map(|send| send.source.clone()).collect();
+                    let arrays = sends.iter().rev().map(|send| send.source.clone()).collect();
                     let sent = parcels.send(Parcel { arrays, _lender: lender.clone() });
                     sent.map_err(|_| Error::Lost(to, io::ErrorKind::BrokenPipe.into()))?;
                 }
@@ -172,6 +212,10 @@ impl Collective<Cpu> for HostCollective {
         _ = loans.recv();
         Ok(())
     }
+}
+
+fn read(from: Rank, mut stream: &TcpStream, bytes: &mut [u8]) -> Result<(), Error> {
+    stream.read_exact(bytes).map_err(|error| Error::Lost(from, error))
 }
 
 fn write(to: Rank, mut stream: &TcpStream, sends: Sends<'_>) -> Result<(), Error> {

@@ -105,6 +105,19 @@ fn a_reduce_adds_every_rank_once_in_the_type_of_its_target() {
 }
 
 #[test]
+fn a_sum_larger_than_the_sockets_takes_its_senders_in_order_wherever_they_are() {
+    for pods in [[0, 0, 0], [0, 0, 1], [0, 1, 2]] {
+        on_ranks(&pods, |rank, mut collective| {
+            let (source, target) = (ramp(Dtype::Fp32, LARGE, 1, rank), ramp(Dtype::Fp32, LARGE, 0, 1));
+            // Each sender doubles what came before it.
+            collective.exchange(&all_to_all((rank, 3), &source, |_| target.clone(), 2.0)).unwrap();
+            let offset = 8 + 4 * rank + 2 * ((rank + 2) % 3) + (rank + 1) % 3;
+            assert!(is_equal(&target, &ramp(Dtype::Fp32, LARGE, 7, offset)), "rank {rank} of {pods:?}");
+        });
+    }
+}
+
+#[test]
 fn a_source_may_be_overwritten_as_soon_as_its_exchange_returns() {
     for pods in [[0, 0], [0, 1]] {
         on_ranks(&pods, |rank, mut collective| {
