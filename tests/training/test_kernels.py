@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib
+import signal
 import subprocess
 import sys
 import sysconfig
@@ -10,7 +11,7 @@ from pathlib import Path
 import numpy
 import pytest
 import torch
-from jobs import TWO, on
+from jobs import ALONE, TWO, on
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -146,6 +147,32 @@ def test_an_address_means_one_weight_and_never_has_old_values(job):
     assert not any(map(is_readable, kept))
     assert [ours.data_ptr() for ours, _ in pairs] == kept
     assert_close(at(kept[0], (WIDTH, WIDTH)), pairs[0][1].detach())
+
+
+EXPIRED = """
+import ctypes, os, resource, signal, torch, shardkeep
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+model = torch.nn.Linear(4, 4)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+shardkeep.shard(model, optimizer)
+kept = [p.data_ptr() for p in model.parameters()]
+model(torch.ones(4)).sum().backward()
+optimizer.step()
+for other_fault in lambda: ctypes.string_at(8, 1), lambda: signal.raise_signal(signal.SIGSEGV):
+    if not os.fork():
+        other_fault()
+        os._exit(0)
+    assert os.waitstatus_to_exitcode(os.wait()[1]) == -signal.SIGSEGV
+ctypes.string_at(kept[1] + 4, 4)
+"""
+
+
+def test_an_expired_address_stops_the_script_with_the_name_of_its_weight_and_other_faults_stay_as_they_are():
+    result = ALONE.run([sys.executable, "-c", EXPIRED])
+    assert result.returncode == -signal.SIGSEGV, result.stdout
+    assert (
+        result.stdout.count("a kernel used") == result.stdout.count("address of bias that has expired") == 1
+    )
 
 
 @on(TWO)

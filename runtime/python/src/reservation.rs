@@ -15,8 +15,8 @@ pub(crate) struct Reservation(Mutex<Box<dyn shardkeep_device::Reservation>>);
 #[pymethods]
 impl Reservation {
     #[new]
-    fn new(bytes: usize, gpu: Option<usize>) -> PyResult<Self> {
-        Ok(Self(Mutex::new(reserve(bytes, gpu).map_err(|error| raise(error.into()))?)))
+    fn new(bytes: usize, gpu: Option<usize>, on_fault: &str) -> PyResult<Self> {
+        Ok(Self(Mutex::new(reserve(bytes, gpu, on_fault).map_err(|error| raise(error.into()))?)))
     }
 
     #[getter]
@@ -39,9 +39,14 @@ impl Reservation {
     }
 }
 
-fn reserve(bytes: usize, gpu: Option<usize>) -> io::Result<Box<dyn shardkeep_device::Reservation>> {
+/// On a GPU the driver reports a fault, and does not say where it was.
+fn reserve(
+    bytes: usize,
+    gpu: Option<usize>,
+    on_fault: &str,
+) -> io::Result<Box<dyn shardkeep_device::Reservation>> {
     Ok(match gpu {
         Some(gpu) => Box::new(cuda::Addresses::new(cuda::Context::open(gpu)?, bytes)?),
-        None => Box::new(cpu::Addresses::new(bytes)?),
+        None => Box::new(cpu::Addresses::new(bytes, on_fault)?),
     })
 }

@@ -16,10 +16,7 @@ use rustix::fs::{
     FallocateFlags, MemfdFlags, SealFlags, fallocate, fcntl_add_seals, ftruncate, memfd_create,
 };
 use rustix::io::retry_on_intr;
-use rustix::mm::{self, MprotectFlags};
 use shardkeep_core::{MAX_CHUNKS, Pins};
-
-use crate::Reservation;
 
 /// One mapping.
 #[derive(Debug)]
@@ -134,39 +131,6 @@ impl<const MUTABLE: bool> Drop for Loan<'_, MUTABLE> {
             loans.iter().position(|(range, mutable)| *range == self.range && *mutable == MUTABLE)
         {
             loans.swap_remove(index);
-        }
-    }
-}
-
-/// A [`Reservation`] on the host. Rust never reads or writes it.
-#[derive(Debug)]
-pub struct Addresses(MmapRaw);
-
-impl Addresses {
-    /// For so many bytes, with no memory behind them.
-    pub fn new(bytes: usize) -> io::Result<Self> {
-        let mut addresses = Self(MmapOptions::new().len(bytes.max(1)).map_anon()?.into());
-        addresses.decommit().map(|()| addresses)
-    }
-}
-
-impl Reservation for Addresses {
-    fn address(&self) -> usize {
-        self.0.as_mut_ptr().expose_provenance()
-    }
-
-    fn commit(&mut self) -> io::Result<()> {
-        let rights = MprotectFlags::READ | MprotectFlags::WRITE;
-        // SAFETY: the mapping is ours, and no reference points into it.
-        Ok(unsafe { mm::mprotect(self.0.as_mut_ptr().cast(), self.0.len(), rights) }?)
-    }
-
-    fn decommit(&mut self) -> io::Result<()> {
-        let (start, bytes) = (self.0.as_mut_ptr().cast(), self.0.len());
-        // SAFETY: as above.
-        unsafe {
-            mm::mprotect(start, bytes, MprotectFlags::empty())?;
-            Ok(mm::madvise(start, bytes, mm::Advice::LinuxDontNeed)?)
         }
     }
 }

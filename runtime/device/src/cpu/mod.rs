@@ -1,5 +1,6 @@
 //! The host as a device.
 
+mod addresses;
 mod kernels;
 mod memory;
 mod rows;
@@ -9,8 +10,9 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+pub use addresses::Addresses;
 use bytemuck::Pod;
-pub use memory::{Addresses, Loan, Memory, PinTable};
+pub use memory::{Loan, Memory, PinTable};
 use shardkeep_core::{Dtype, Rows, Rule, Update};
 pub use simd::Simd;
 

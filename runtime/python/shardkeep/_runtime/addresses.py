@@ -92,7 +92,11 @@ def changing(tensors: Iterable[Stored]) -> Iterator[None]:
 def _range(stored: Stored) -> _Range:
     ranges = session[_Ranges].all
     if stored not in ranges:
-        ranges[stored] = _Range(Reservation(stored.layout.nbytes, session.identity.gpu))
+        on_fault = (
+            f"shardkeep: a kernel used an address of {stored.name} that has expired, as it does when the "
+            "sharded weight changes; call data_ptr() for each use, and do not keep the number"
+        )
+        ranges[stored] = _Range(Reservation(stored.layout.nbytes, session.identity.gpu, on_fault))
     return ranges[stored]
 
 
