@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from .._native import Error
+from .._params.gradients import has_sharded
 from .._params.weight import Weight
 from .._runtime.job import say
 from .._session import session
@@ -45,17 +46,13 @@ def save(named: dict[str, Any]) -> dict[str, Encoded]:
 
 
 def _state(value: Any) -> Any:
-    if isinstance(value, nn.Module) and _holds_weights(value):
+    if isinstance(value, nn.Module) and has_sharded(value):
         return {
             key: part
             for key, part in value.state_dict(keep_vars=True).items()
             if not isinstance(part, Weight)
         }
     return rng.state_of(value) if rng.is_generator(value) else value.state_dict()
-
-
-def _holds_weights(module: nn.Module) -> bool:
-    return any(isinstance(parameter, Weight) for parameter in module.parameters())
 
 
 def load(named: dict[str, Any], states: dict[str, Encoded | None]) -> None:
@@ -70,7 +67,7 @@ def load(named: dict[str, Any], states: dict[str, Encoded | None]) -> None:
 def _load(value: Any, state: Any) -> None:
     if rng.is_generator(value):
         rng.set_state(value, state)
-    elif isinstance(value, nn.Module) and _holds_weights(value):
+    elif isinstance(value, nn.Module) and has_sharded(value):
         value.load_state_dict(state, strict=False)
     else:
         value.load_state_dict(state)
