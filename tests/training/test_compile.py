@@ -8,6 +8,7 @@ import torch.nn.functional as F
 import transformers
 from jobs import ALONE, BF16, TWO, on
 from torch import nn
+from torch._dynamo.convert_frame import output_codes
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
 from torch.testing import assert_close
@@ -203,6 +204,62 @@ def a_function_that_has_run_eagerly(model, x):
     return Product.apply(model(x), model[2][0].weight)
 
 
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+def a_reversed_gradient(model, x):
+    features = model[0](x)
+    flipped = Reversed.apply(features)
+    return through(model[1:4], features) + through(model[4:], flipped) + flipped
+
+
+def a_late_hook(model, x):
+    output = through(model[1:], features := model[0](x))
+    features.register_hook(lambda gradient: gradient * -9)
+    return output + features
+
+
+def views_with_no_gradient(model, x):
+    features = model[0](x)
+    with torch.no_grad():
+        column, row = features[:, :1], model[0][0].weight[0]
+    return through(model[1:], features) - column * row
+
+
+def a_detach_in_place(model, x):
+    features = model[0](x)
+    x = model[4](features * 2)
+    features.detach_()
+    return through(model[5:], x) + features
+
+
+def a_teacher_that_ends_inside_a_part(model, x):
+    with torch.no_grad():
+        target = model(x)
+    return model[-1](target)
+
+
+def an_edit_that_a_view_sees(model, x):
+    column = (positions := torch.arange(4))[:, None]
+    for layer in model:
+        x = layer(x) + column * 0.1
+        positions += 1
+    return x
+
+
+def through(layers, x):
+    for layer in layers:
+        x = layer(x)
+    return x
+
+
 def a_clamp(model, x):
     model[1][0].weight.data.clamp_(-0.1, 0.1)
     return model(x)
@@ -218,12 +275,55 @@ def a_clamp(model, x):
         a_list_that_lives_across_blocks,
         views_and_data,
         a_function_that_has_run_eagerly,
+        a_reversed_gradient,
+        pytest.param(a_late_hook, marks=pytest.mark.skipif(torch.__version__ < (2, 16), reason="not traced")),
+        views_with_no_gradient,
+        a_detach_in_place,
+        a_teacher_that_ends_inside_a_part,
+        an_edit_that_a_view_sees,
     ],
 )
 def test_a_compiled_function_with(job, forward):
     twins = Twins(optimizer=lambda model: torch.optim.SGD(model.parameters(), 0.1))
     run = only_ours(forward, twins)
     twins.train(lambda model, *_: run(model, batch()).square().mean().backward(), steps=2)
+
+
+@on(TWO)
+def test_under_inductor_later_blocks_edit_a_sum_and_a_factor_and_the_graph_is_still_cut(job):
+    def forward(model, x):
+        total, factor, outputs = 0, torch.ones(32), []
+        for layer in model:
+            outputs.append(x := layer(x) * (factor * 2))
+            total += x
+            factor *= 0.5
+        return total + sum(outputs)
+
+    def count(graph, inputs):
+        parts.append(graph)
+        return torch._dynamo.lookup_backend("inductor")(graph, inputs)
+
+    parts, twins = [], Twins(lambda: nn.Sequential(*(nn.Linear(32, 32) for _ in range(3))))
+    run = only_ours(forward, twins, backend=count)
+    twins.train(lambda model, *_: run(model, torch.randn(4, 32)).square().mean().backward(), steps=2)
+    assert len(parts) == 3
+
+
+@on(TWO)
+def test_a_checkpoint_may_be_around_the_call_that_compiles_several_blocks(job):
+    twins = Twins()
+    run = only_ours(lambda model, x: model(x), twins)
+    twins.train(lambda model, *_: checkpoint(run, model, batch(), use_reentrant=False).sum().backward())
+
+
+@on(ALONE)
+@pytest.mark.skipif(torch.__version__ < (2, 16), reason="older ones may not trace backward")
+def test_a_backward_pass_inside_a_graph_is_refused_by_name(job):
+    with (
+        torch._dynamo.config.patch(trace_autograd_ops=True),
+        pytest.raises(shardkeep.Error, match="turn trace_autograd_ops off"),
+    ):
+        torch.compile(lambda model: model(batch()).sum().backward(), backend="aot_eager")(Twins().model)
 
 
 def a_clamp_of_all_weights(model, x):
@@ -272,6 +372,9 @@ def test_a_whole_step_may_be_compiled_with_its_clip_and_optimizer(job):
         step(twins.plain, twins.plain_optimizer, x)
         compiled(twins.model, twins.optimizer, x)
     twins.check()
+    traced = {code().co_filename for code in output_codes.seen if code()}
+    assert __file__ in traced
+    assert not [name for name in traced if name.startswith(shardkeep.__path__[0])]
 
 
 @on(TWO)

@@ -127,9 +127,15 @@ def test_a_cpp_extension_takes_a_weight_in_a_function_and_in_a_module(job, folde
             extension.scale(out := torch.empty(x.shape), x, self.weight[0])
             return out
 
+    class Trained(nn.Linear):
+        def forward(self, x):
+            return extension.scaled(extension.scaled(super().forward(x), self.weight[0]), self.bias) + x
+
+    Twins(lambda: nn.Sequential(*(Trained(WIDTH, WIDTH) for _ in range(12)))).train()
+
     twins, x = Twins(lambda: nn.Sequential(*(Direct(WIDTH, WIDTH) for _ in range(12)))), batch()
     assert_close(twins.model(x), twins.plain(x), rtol=0, atol=0)
-    with pytest.raises(RuntimeError, match=r"call a C\+\+ extension from a torch\.autograd\.Function"):
+    with pytest.raises(RuntimeError, match=r"call a C\+\+ extension from a Python torch\.autograd\.Function"):
         extension.scale(x, x, twins.model[0].bias)
 
 

@@ -40,7 +40,7 @@ def torchs_names():
         torch.overrides,
         torch._dynamo,
     ]
-    objects += [torch.autograd.Function._backward_cls]
+    objects += [torch.autograd.Function._backward_cls, torch._dynamo.utils]
     return {name for each in objects for name in dir(each)}
 
 

@@ -17,10 +17,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch._C._distributed_c10d import HashStore as HashStore
-from torch._dynamo import compiled_autograd, eval_frame, output_graph
+from torch._dynamo import compiled_autograd, eval_frame, output_graph, trace_rules
 from torch._dynamo import utils as dynamo_utils
 from torch._dynamo.variables import builder
 from torch._guards import TracingContext, tracing
+from torch._ops import HigherOrderOperator as HigherOrderOperator
 from torch._ops import OpOverload as OpOverload
 from torch.autograd.function import BackwardCFunction
 from torch.distributed import distributed_c10d as c10d
@@ -58,6 +59,8 @@ PATCHED: dict[str, tuple[Any, str]] = {
     # To have weights traced as plain tensors, and to give them memory when the graph runs.
     "dynamo_value": (builder.VariableBuilder, "_wrap"),
     "dynamo_backend": (output_graph.OutputGraph, "call_user_compiler"),
+    # To keep it from compiling our own functions.
+    "dynamo_frame": (trace_rules, "check"),
     # To refuse it before it looks into weights.
     "compiled_autograd": (compiled_autograd.AutogradCompilerInstance, "begin_capture"),
     # To let fp32 inputs meet narrowed weights in a graph.
@@ -84,9 +87,9 @@ def patch(name: str, wrap: Callable[[Any], Any]) -> contextlib.ExitStack[Any]:
 
 
 _NO_MEMORY = (
-    "a sharded parameter and its gradient have no memory of their own; in place of `other.data = p.data`, "
-    "write other.data.copy_(p.data), and call a C++ extension from a torch.autograd.Function or inside "
-    "shardkeep.gathered(), as also to_dlpack()"
+    "a sharded parameter and its gradient have no memory of their own; call a C++ extension from a Python "
+    "torch.autograd.Function or inside shardkeep.gathered(), as also to_dlpack(), and in place of "
+    "`other.data = p.data` write other.data.copy_(p.data)"
 )
 
 
@@ -232,6 +235,7 @@ function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_
 # Compilers
 
 ENTER_AUTOCAST = torch.amp._enter_autocast  # type: ignore[attr-defined]
+SET_GRAD_MODE = torch._C._set_grad_enabled
 is_inside_transform = torch._C._functorch.is_functorch_wrapped_tensor
 set_tracer: Callable[[Any], Any] = torch._C._dynamo.eval_frame.set_eval_frame
 """Sets what Dynamo does with each new frame of this thread, and returns what it did before."""
@@ -284,7 +288,8 @@ def compile_part(backend: Any, part: GraphModule, fakes: list[Any]) -> tuple[Any
     with tracing(context):
         compiled = backend(part, list(fakes))
         # After AOTAutograd, the first call gives fakes with the strides of the real results.
-        with cast(Any, shared.fake_mode):
+        # A checkpoint around the call would count what this saves.
+        with cast(Any, shared.fake_mode), dynamo_utils._disable_saved_tensors_hooks_during_tracing():
             return compiled, (compiled if context.fw_metadata else part)(*fakes)
 
 
@@ -295,7 +300,8 @@ backward_id = torch._C._current_graph_task_id
 current_node: Callable[[], Any] = torch._C._current_autograd_node
 accumulates_everywhere: Callable[[], bool] = torch.autograd._is_checkpoint_valid
 """False under `autograd.grad` and `backward(inputs=...)`."""
-
+next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
+node_number: Callable[[Any], int] = operator.methodcaller("_sequence_nr")
 
 SAVED_TENSORS: Any = torch._C._FunctionBase.saved_tensors
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import re
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
@@ -18,8 +19,11 @@ from .._params.weight import Weight
 from .._runtime.device import device
 from .._runtime.stored import Stored
 from . import cuts, segment
+from .aliases import tensors
 
 _Backend = Callable[[GraphModule, list[Any]], Callable[..., Any]]
+
+_PACKAGE = os.path.join(os.path.dirname(_torch.__file__), "")
 
 
 @functools.cache
@@ -53,7 +57,15 @@ def install() -> None:
 
         return call
 
+    def skip_our_frames(is_skipped: Callable[..., bool]) -> Callable[..., bool]:
+        # Inside a compiled step, Dynamo would try to make a graph of each of our hooks.
+        def call(code: Any, *args: Any, **kwargs: Any) -> bool:
+            return getattr(code, "co_filename", "").startswith(_PACKAGE) or is_skipped(code, *args, **kwargs)
+
+        return call
+
     _torch.patch("compiled_autograd", refuse_weights)
+    _torch.patch("dynamo_frame", skip_our_frames)
     _torch.patch("dynamo_value", trace)
     _torch.patch("dynamo_backend", stand_between)
 
@@ -86,11 +98,13 @@ def _compile(backend: _Backend, graph: GraphModule, inputs: list[Any]) -> Callab
         return backend(graph, inputs)
     if device().type == "cuda" and uses_cuda_graphs(backend):
         return _refuse_cuda_graphs
+    if graph.graph.find_nodes(op="call_function", target=torch.autograd.grad):
+        return _refuse_backward
     with gradients.hidden():
         fakes = _torch.as_fakes(inputs)
     parts = cuts.choose(graph.graph, weights)
     if not any(parts.values()):
-        return segment.Segment(backend(graph, fakes))
+        return segment.Segment(backend(graph, fakes), graph.graph)
     return _compile_in_parts(backend, graph, parts, fakes)
 
 
@@ -108,7 +122,7 @@ def _compile_in_parts(
             output.args = (output.args if is_single else output.args[0] or (),)
             part.recompile()
             compiled, results = _torch.compile_part(backend, part, args)
-            run = segment.Segment(compiled)
+            run = segment.Segment(compiled, part.graph)
             delattr(whole, target)
             setattr(whole, target, (lambda *inputs: run(*inputs)[0]) if is_single else run)
             return results[0] if is_single else results
@@ -119,13 +133,6 @@ def _compile_in_parts(
 
 def _writes_to(weights: dict[Node, list[Stored]], graph: GraphModule) -> bool:
     """An edit goes through the sidecars, so such a graph runs operator by operator."""
-
-    def tensors(node: Node) -> list[torch.Tensor]:
-        values = _torch.tree_leaves(node.meta.get("example_value"))
-        return [
-            value for value in values if isinstance(value, torch.Tensor) and value.layout == torch.strided
-        ]
-
     fakes = [fake for node in weights for fake in tensors(node)]
     written = [value for node in graph.graph.nodes for value in tensors(node) if _torch.version(value)]
     # The `_foreach_` operators do not count their writes to fakes.
@@ -143,4 +150,11 @@ def _refuse_cuda_graphs(*_: Any) -> NoReturn:
     raise Error(
         "CUDA graphs cannot capture sharded weights, whose addresses change from step to step; compile "
         'without mode="reduce-overhead", and write "max-autotune-no-cudagraphs" for "max-autotune"'
+    )
+
+
+def _refuse_backward(*_: Any) -> NoReturn:
+    raise Error(
+        "a graph that uses sharded weights cannot hold a backward pass; turn trace_autograd_ops off, or call "
+        "backward() and autograd.grad() outside the compiled function"
     )

@@ -9,16 +9,20 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from .. import _torch
 from .._runtime.stored import Stored
+from .aliases import Aliases
 
 MOST_BYTES = 2 << 30
 """Past this, a block is cut too."""
 
 
 def choose(graph: Graph, weights: dict[Node, list[Stored]]) -> dict[Node, int]:
-    """The number of each operator's part. `weights` has those that are in each input."""
+    """The number of each operator's part. `weights` has those that are in each input.
+
+    It adds copies to the graph, so that no part writes to a result of another.
+    """
     nodes = [node for node in graph.nodes if node.op not in ("placeholder", "get_attr", "output")]
-    can_start = _possible_starts(nodes)
-    starts: set[int] = set()
+    can_start, aliases = _possible_starts(nodes), Aliases(graph, nodes)
+    starts: dict[int, list[Node]] = {}
     held: set[Stored] = set()
     last, block = 0, ""
     for at, node in enumerate(nodes):
@@ -27,15 +31,29 @@ def choose(graph: Graph, weights: dict[Node, list[Stored]]) -> dict[Node, int]:
             continue
         is_full = sum(stored.layout.nbytes for stored in held) > MOST_BYTES
         ends_block = _block_of(used[0]) != block and len({stored.chunk for stored in (*held, *used)}) > 1
-        gap = [start for start in range(last + 1, at + 1) if can_start[start]]
-        if held and gap and (is_full or ends_block):
+        is_due = bool(held) and (is_full or ends_block)
+        places = (start for start in range(last + 1, at + 1) if is_due and can_start[start])
+        if gap := {start: copies for start in places if (copies := aliases.copies(start)) is not None}:
             # The start of the module, so that no kernel which could be fused is cut.
             entered = _modules(node) - _modules(nodes[last])
-            starts.add(next((start for start in gap if _modules(nodes[start]) & entered), gap[-1]))
-            held = set()
+            start = next((start for start in gap if _modules(nodes[start]) & entered), max(gap))
+            starts[start], held = gap[start], set()
         held.update(used)
         last, block = at, _block_of(used[0])
-    return dict(zip(nodes, itertools.accumulate(int(at in starts) for at in range(len(nodes))), strict=True))
+    parts = dict(zip(nodes, itertools.accumulate(int(at in starts) for at in range(len(nodes))), strict=True))
+    for start, copies in reversed(starts.items()):
+        for value in copies:
+            _copy_before(nodes[start], value, parts)
+    return parts
+
+
+def _copy_before(first: Node, value: Node, parts: dict[Node, int]) -> None:
+    later = [user for user in value.users if parts.get(user, parts[first]) >= parts[first]]
+    with first.graph.inserting_before(first):
+        copy = first.graph.call_method("clone", (value,))
+    copy.meta, parts[copy] = dict(value.meta), parts[first]
+    for user in later:
+        user.replace_input_with(value, copy)
 
 
 def _block_of(stored: Stored) -> str:

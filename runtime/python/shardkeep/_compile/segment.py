@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.fx import Graph
 
 from .. import _torch
 from .._native import Error
@@ -17,8 +18,11 @@ from .._runtime.leases import Lease, is_on_block
 class Segment:
     """Takes the graph's own inputs, among which are weights."""
 
-    def __init__(self, compiled: Callable[..., Any]) -> None:
+    def __init__(self, compiled: Callable[..., Any], graph: Graph) -> None:
         self._compiled = compiled
+        # A part may begin inside `no_grad()`, and go on past its end.
+        switches = graph.find_nodes(op="call_function", target=_torch.SET_GRAD_MODE)
+        self._enables_grad = any(node.args[0] for node in switches)
 
     def __call__(self, *args: Any) -> Any:
         found = {
@@ -29,14 +33,16 @@ class Segment:
             return self._compiled(*args)
         call, inputs = _Call([weight for weights in found.values() for weight in weights]), list(args)
         lease = lease_for(call.weights)
-        trained = [at for at in found if args[at].requires_grad] if torch.is_grad_enabled() else []
-        plain = _Lend.apply(call, lease, *(args[at] for at in trained)) if trained else ()
-        for at, tensor in zip(trained, plain, strict=True):
-            inputs[at] = tensor
+        has_grad = self._enables_grad or torch.is_grad_enabled()
+        if trained := [at for at in found if args[at].requires_grad] if has_grad else []:
+            with torch.enable_grad():
+                plain = _Lend.apply(call, lease, *(args[at] for at in trained))
+            for at, tensor in zip(trained, plain, strict=True):
+                inputs[at] = tensor
         for at in found.keys() - trained:
             inputs[at] = call.lend(args[at], lease)
         versions = [_torch.version(inputs[at]) for at in found]
-        with call.saving():
+        with call.saving() if has_grad else contextlib.nullcontext():
             outputs = self._compiled(*inputs)
         for (at, weights), version in zip(found.items(), versions, strict=True):
             if _torch.version(inputs[at]) != version:
@@ -85,7 +91,7 @@ class _Call:
         return plain
 
     def saving(self) -> contextlib.AbstractContextManager[Any]:
-        if not (torch.is_grad_enabled() and _torch.can_nest_saved_tensor_hooks()):
+        if not _torch.can_nest_saved_tensor_hooks():
             return contextlib.nullcontext()
         return torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack)
 
@@ -95,7 +101,8 @@ class _Call:
         if weight is None or output.dtype != weight.dtype:
             return output
         base = weight if output.requires_grad else weight.detach()
-        return base.as_strided(output.shape, output.stride(), output.storage_offset())
+        with torch.enable_grad():
+            return base.as_strided(output.shape, output.stride(), output.storage_offset())
 
     def _pack(self, tensor: torch.Tensor) -> Any:
         if (weight := _weight_behind(tensor)) is not None:

@@ -75,7 +75,8 @@ class _Calls(threading.local):
     """The hooked modules that this thread is in."""
 
     def __init__(self) -> None:
-        self.modules: list[tuple[nn.Module, Scope]] = []
+        self.modules: list[tuple[nn.Module, Scope, int]] = []
+        """Each with the number of the first node that autograd makes in it."""
 
 
 def hook_modules(model: nn.Module) -> None:
@@ -91,14 +92,35 @@ def _before(module: nn.Module, args: Any) -> None:
     # Blocks in a container have calls of their own, and together may not fit.
     children = [child for child in module.children() if not isinstance(child, nn.ModuleList | nn.Sequential)]
     parameters = [p for owner in (module, *children) for p in owner.parameters(recurse=False)]
-    session[_Calls].modules.append((module, Scope(views.among(parameters, Weight))))
+    scope = Scope(views.among(parameters, Weight))
+    session[_Calls].modules.append((module, scope, _torch.next_node_number()))
 
 
 @_torch.outside_graphs
 def _after(module: nn.Module, args: Any, output: Any) -> None:
     modules = session[_Calls].modules
     if modules and modules[-1][0] is module:
-        modules.pop()[1].close()
+        _, scope, first = modules.pop()
+        scope.close()
+        for node in _cpp_functions(output, first):
+            _reopen_in(node, scope.weights)
+
+
+def _cpp_functions(output: Any, first: int) -> list[Any]:
+    """The nodes of `torch::autograd::Function` that lead to `output`, from number `first` on."""
+    waiting, seen = [getattr(value, "grad_fn", None) for value in _torch.tree_leaves(output)], set()
+    while waiting:
+        if (node := waiting.pop()) and node not in seen and _torch.node_number(node) >= first:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return [node for node in seen if "CppNode" in node.name()]
+
+
+def _reopen_in(node: Any, weights: list[views.View]) -> None:
+    """What it has saved is among these."""
+    scopes: list[Scope] = []
+    node.register_prehook(lambda _: scopes.append(Scope(weights)))
+    node.register_hook(lambda *_: scopes.pop().close())
 
 
 @functools.cache

@@ -22,7 +22,7 @@ class Scopes(threading.local):
 class Scope:
     def __init__(self, weights: Iterable[views.View]) -> None:
         self._leases: dict[Stored, leases.Lease] = {}
-        self._weights: list[views.View] = []
+        self.weights: list[views.View] = []
         self.add(weights)
         session[Scopes].open.append(self)
 
@@ -35,7 +35,7 @@ class Scope:
                 addresses.filled(stored, in_use(), is_checked=False)
         for weight in weights:
             weight._scope = self
-            self._weights.append(weight)
+            self.weights.append(weight)
             with torch.inference_mode(False):
                 _torch.set_memory(weight, self.tensor(weight))
 
@@ -45,7 +45,7 @@ class Scope:
 
     def close(self) -> None:
         session[Scopes].open.remove(self)
-        for weight in self._weights:
+        for weight in self.weights:
             weight._scope = None
             _torch.set_memory(weight, type(weight).without_memory(weight._region.geometry))
 
