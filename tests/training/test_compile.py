@@ -217,7 +217,7 @@ class Reversed(torch.autograd.Function):
 def a_reversed_gradient(model, x):
     features = model[0](x)
     flipped = Reversed.apply(features)
-    return through(model[1:4], features) + through(model[4:], flipped) + flipped
+    return model[4](features) + model[7](flipped) + flipped
 
 
 def a_late_hook(model, x):

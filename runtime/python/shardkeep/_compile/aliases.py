@@ -58,7 +58,7 @@ class Aliases:
         copies = []
         for storage in self._storages:
             # An input is alive from its first use.
-            is_given = storage.values[0].op == "placeholder"
+            is_given = storage.values[0] not in self._positions or storage.values[0].target is getattr
             first = min(self._uses(storage.values[0]), default=cut) if is_given else -1
             made = [value for value in storage.values if self._positions.get(value, first) < cut]
             alive = [value for value in made if cut <= max(self._uses(value), default=-1)]
