@@ -246,6 +246,14 @@ def a_teacher_that_ends_inside_a_part(model, x):
     return model[-1](target)
 
 
+def a_view_that_is_taken_just_after_a_teacher(model, x):
+    features = model[0](x)
+    with torch.no_grad():
+        target = model[4](x)
+    column = features[:, :1]
+    return model[7](target) * column
+
+
 def an_edit_that_a_view_sees(model, x):
     column = (positions := torch.arange(4))[:, None]
     for layer in model:
@@ -280,6 +288,7 @@ def a_clamp(model, x):
         views_with_no_gradient,
         a_detach_in_place,
         a_teacher_that_ends_inside_a_part,
+        a_view_that_is_taken_just_after_a_teacher,
         an_edit_that_a_view_sees,
     ],
 )
@@ -307,6 +316,17 @@ def test_under_inductor_later_blocks_edit_a_sum_and_a_factor_and_the_graph_is_st
     run = only_ours(forward, twins, backend=count)
     twins.train(lambda model, *_: run(model, torch.randn(4, 32)).square().mean().backward(), steps=2)
     assert len(parts) == 3
+
+
+@on(TWO)
+def test_a_graph_may_enable_gradients_for_a_caller_that_has_none(job):
+    def forward(model, x):
+        with torch.enable_grad():
+            return model(x).square().mean()
+
+    twins = Twins()
+    run = torch.no_grad()(only_ours(forward, twins))
+    twins.train(lambda model, *_: run(model, batch()).backward())
 
 
 @on(TWO)

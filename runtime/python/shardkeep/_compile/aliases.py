@@ -55,6 +55,9 @@ class Aliases:
 
     def copies(self, cut: int) -> list[Node] | None:
         """The tensors that the later part must copy before it writes to them, or None if no cut can be."""
+        # A backend makes views and edits inputs in the caller's mode, where they would lose their gradients.
+        if not self._has_grad[0] and any(self._has_grad):
+            return None
         copies = []
         for storage in self._storages:
             # An input is alive from its first use.

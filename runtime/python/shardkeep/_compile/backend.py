@@ -113,6 +113,7 @@ def _compile_in_parts(
 ) -> GraphModule:
     """Returns a graph that calls a `Segment` for each part in turn."""
     whole = split_module(graph, graph, parts.__getitem__, keep_original_order=True)
+    last = whole.graph.find_nodes(op="call_module")[-1].target
 
     class Compiler(Interpreter):
         def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
@@ -120,6 +121,10 @@ def _compile_in_parts(
             [output] = part.graph.find_nodes(op="output")
             is_single = isinstance(output.args[0], Node)
             output.args = (output.args if is_single else output.args[0] or (),)
+            if target != last and part.graph.find_nodes(op="call_function", target=_torch.SET_GRAD_MODE):
+                # The next part sets its own mode, but must be called in that of the whole graph.
+                with part.graph.inserting_before(output):
+                    part.graph.call_function(_torch.SET_GRAD_MODE, (torch.is_grad_enabled(),))
             part.recompile()
             compiled, results = _torch.compile_part(backend, part, args)
             run = segment.Segment(compiled, part.graph)

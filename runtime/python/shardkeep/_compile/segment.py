@@ -20,7 +20,7 @@ class Segment:
 
     def __init__(self, compiled: Callable[..., Any], graph: Graph) -> None:
         self._compiled = compiled
-        # A part may begin inside `no_grad()`, and go on past its end.
+        # As by `enable_grad()`, when the caller is inside `no_grad()`.
         switches = graph.find_nodes(op="call_function", target=_torch.SET_GRAD_MODE)
         self._enables_grad = any(node.args[0] for node in switches)
 
@@ -101,8 +101,7 @@ class _Call:
         if weight is None or output.dtype != weight.dtype:
             return output
         base = weight if output.requires_grad else weight.detach()
-        with torch.enable_grad():
-            return base.as_strided(output.shape, output.stride(), output.storage_offset())
+        return base.as_strided(output.shape, output.stride(), output.storage_offset())
 
     def _pack(self, tensor: torch.Tensor) -> Any:
         if (weight := _weight_behind(tensor)) is not None:
