@@ -262,6 +262,28 @@ def an_edit_that_a_view_sees(model, x):
     return x
 
 
+def transforms_after_a_layer(model, x):
+    x = torch.func.vmap(lambda row: model[4](row))(model[0](x))
+    return sum(torch.func.jvp(lambda x: model[7](x), (x,), (x,)))
+
+
+def an_inner_gradient(model, x):
+    return model[7](torch.func.grad(lambda x: model[4](x).sum())(model[0](x)))
+
+
+def a_teacher_in_inference_mode(model, x):
+    features = model[0](x)
+    with torch.inference_mode():
+        target = x.tanh()
+    return model[7](features) * target.clone()
+
+
+def statistics_that_a_later_block_updates(model, x):
+    mean, variance = torch.zeros(WIDTH), torch.ones(WIDTH)
+    x = model[7](model[4](model[0](x) * variance.sqrt()))
+    return F.batch_norm(x, mean, variance, training=True) * x
+
+
 def through(layers, x):
     for layer in layers:
         x = layer(x)
@@ -290,6 +312,10 @@ def a_clamp(model, x):
         a_teacher_that_ends_inside_a_part,
         a_view_that_is_taken_just_after_a_teacher,
         an_edit_that_a_view_sees,
+        transforms_after_a_layer,
+        an_inner_gradient,
+        a_teacher_in_inference_mode,
+        statistics_that_a_later_block_updates,
     ],
 )
 def test_a_compiled_function_with(job, forward):

@@ -236,6 +236,14 @@ function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_
 
 ENTER_AUTOCAST = torch.amp._enter_autocast  # type: ignore[attr-defined]
 SET_GRAD_MODE = torch._C._set_grad_enabled
+ENTER_INFERENCE, DISABLE_HOOKS = "_enter_inference_mode", "_saved_tensors_hooks_disable"
+MODE_ENDS = {
+    ENTER_INFERENCE: "_exit_inference_mode",
+    DISABLE_HOOKS: "_saved_tensors_hooks_enable",
+    "_enter_dual_level": "_exit_dual_level",
+    **{f"_{name}_increment_nesting": f"_{name}_decrement_nesting" for name in ("grad", "jvp", "vmap")},
+}
+"""The names of the nodes that enter a mode, each with that of the one that leaves it."""
 is_inside_transform = torch._C._functorch.is_functorch_wrapped_tensor
 set_tracer: Callable[[Any], Any] = torch._C._dynamo.eval_frame.set_eval_frame
 """Sets what Dynamo does with each new frame of this thread, and returns what it did before."""

@@ -128,6 +128,9 @@ def _written(node: Node) -> list[Node]:
         targets = _torch.tree_leaves(views.written(node.target, node.args, node.kwargs))
     elif node.target is operator.setitem or (name.startswith("_foreach_") and name.endswith("_")):
         targets = _torch.tree_leaves(node.args[0])
+    elif name in ("batch_norm", "instance_norm"):
+        # The running statistics, whose writes are not counted.
+        targets = [target for target in targets[1:] if not any(t.requires_grad for t in tensors(target))]
     elif node.meta.get("example_value") is not None:
         # An operator that writes returns its target. A checkpoint cannot write.
         results = set(map(id, tensors(node)))

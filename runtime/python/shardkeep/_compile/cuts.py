@@ -69,11 +69,23 @@ def _modules(node: Node) -> set[str]:
 def _possible_starts(nodes: list[Node]) -> list[bool]:
     """For each node, whether all that is alive before it can pass from one graph to another."""
     positions, blocked_until, possible = {node: at for at, node in enumerate(nodes)}, -1, []
+    modes: list[str] = []
     for at, node in enumerate(nodes):
-        possible.append(at > blocked_until)
-        if not _can_pass(node):
+        possible.append(at > blocked_until and not modes)
+        modes = _modes_after(modes, getattr(node.target, "__name__", ""))
+        # A later part might save an inference tensor for backward.
+        if not _can_pass(node) or _torch.ENTER_INFERENCE in modes:
             blocked_until = max([blocked_until, *(positions.get(user, -1) for user in node.users)])
     return possible
+
+
+def _modes_after(modes: list[str], name: str) -> list[str]:
+    """The calls whose effect on PyTorch's own state a later call has yet to end, as in `torch.func`."""
+    if modes and name == _torch.MODE_ENDS[modes[-1]]:
+        return modes[:-1]
+    # Hooks are not disabled in levels: one call enables them again.
+    is_repeated = name == _torch.DISABLE_HOOKS and name in modes
+    return [*modes, name] if name in _torch.MODE_ENDS and not is_repeated else modes
 
 
 def _can_pass(node: Node) -> bool:
