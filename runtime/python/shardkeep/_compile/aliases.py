@@ -113,8 +113,8 @@ def _grad_mode_after(before: bool, node: Node) -> bool:
 
 def _is_opaque(node: Node) -> bool:
     """Whether it runs the script's own code, as a `Function` and a checkpoint do."""
-    is_ours = str(getattr(node.target, "__module__", "")).partition(".")[0] in ("torch", "_operator")
-    return node.op != "call_method" and (not is_ours or isinstance(node.target, _torch.HigherOrderOperator))
+    is_torchs = str(getattr(node.target, "__module__", "")).partition(".")[0] in ("torch", "_operator")
+    return node.op != "call_method" and (not is_torchs or isinstance(node.target, _torch.HigherOrderOperator))
 
 
 def _is_checkpoint(node: Node) -> bool:
