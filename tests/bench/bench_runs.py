@@ -18,9 +18,12 @@ import psutil
 
 BIN = Path(sys.executable).parent
 TRAINER = Path(__file__).with_name("bench_trainer.py")
+TUNED = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(16 << 30), "MALLOC_ARENA_MAX": "1"}
 ALLOCATORS = {
     "default": {},
-    "tuned": {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(16 << 30), "MALLOC_ARENA_MAX": "1"},
+    # shardkeep's launcher always sets this, so here the peers get it too.
+    "no-tcache": TUNED | {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"},
+    "tuned": TUNED,
 }
 
 # Time for a download and DeepSpeed's first compile, and then for each step.
@@ -117,7 +120,7 @@ def run_ranks(
 
 
 def environment(case: Case) -> dict:
-    env = {name: value for name, value in os.environ.items() if not name.startswith("MALLOC_")}
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("MALLOC_", "GLIBC_"))}
     env |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
     return env | ALLOCATORS[case.allocator]
 

@@ -89,7 +89,7 @@ class Sandbox:
         inherited = {
             name: value
             for name, value in os.environ.items()
-            if name not in ("OMP_NUM_THREADS", "TORCHINDUCTOR_CACHE_DIR")
+            if name not in ("GLIBC_TUNABLES", "OMP_NUM_THREADS", "TORCHINDUCTOR_CACHE_DIR")
         }
         options |= {"cwd": self.folder, "env": inherited | {"TMPDIR": str(self.tmp)} | (env or {})}
         logs = self._logs / str(len(self.commands))

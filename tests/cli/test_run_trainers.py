@@ -9,7 +9,7 @@ from cli_harness import PARKED, python, wait_until
 
 VARIABLES = python("""
     import json, os
-    prefixes = ("RANK", "WORLD_", "LOCAL_", "GROUP_", "MASTER_", "OMP_")
+    prefixes = ("RANK", "WORLD_", "LOCAL_", "GROUP_", "MASTER_", "OMP_", "GLIBC_")
     print(json.dumps({name: value for name, value in os.environ.items() if name.startswith(prefixes)}))
 """)
 
@@ -27,13 +27,15 @@ def test_trainers_get_torchruns_variables(sandbox):
         assert (env["WORLD_SIZE"], env["LOCAL_WORLD_SIZE"]) == ("4", "2")
         assert (env["MASTER_ADDR"], env["MASTER_PORT"]) == ("127.0.0.1", ranks[0]["MASTER_PORT"])
         assert 1 <= int(env["OMP_NUM_THREADS"]) <= max(1, len(os.sched_getaffinity(0)) // 4)
+        assert env["GLIBC_TUNABLES"] == "glibc.malloc.tcache_count=0"
     assert command.stderr == "shardkeep: the job is complete at step 0\n"
     sandbox.assert_clean()
 
 
-def test_the_users_thread_count_is_kept(sandbox):
-    command = sandbox.start("run", *VARIABLES, env={"OMP_NUM_THREADS": "7"}).exits(0)
-    assert json.loads(command.stdout)["OMP_NUM_THREADS"] == "7"
+def test_the_users_own_tuning_is_kept(sandbox):
+    own = {"OMP_NUM_THREADS": "7", "GLIBC_TUNABLES": "glibc.malloc.arena_max=2"}
+    command = sandbox.start("run", *VARIABLES, env=own).exits(0)
+    assert json.loads(command.stdout).items() >= own.items()
 
 
 def test_python_is_that_of_shardkeeps_environment_without_activating_it(sandbox):

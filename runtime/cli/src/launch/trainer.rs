@@ -129,6 +129,9 @@ pub fn prepare(command: &mut Command, Launch { args, script, assignment }: Launc
         ("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1", true),
         // Otherwise glibc keeps freed tensors in its heap, between what each layer has saved.
         ("MALLOC_MMAP_THRESHOLD_", "131072", assignment.is_short_of_memory),
+        // Aligning a tensor leaves scraps beside it. While a thread caches those, the freed tensor cannot merge with
+        // its neighbours, and is too small for the next one of its size, so the heap grows.
+        ("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0", !assignment.has_gpu),
         // Loading a kernel at its first use holds up launches until the GPU is idle. Two ranks that do so, one
         // inside a collective of ours and one inside the script's own, wait for each other for ever.
         ("CUDA_MODULE_LOADING", "EAGER", assignment.has_gpu && assignment.world_size > 1),
